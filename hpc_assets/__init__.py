@@ -1,0 +1,1 @@
+"""Histomorphological phenotype clusters and survival scores from H&E slides."""

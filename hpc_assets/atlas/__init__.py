@@ -1,0 +1,1 @@
+"""Neighbour graph, Leiden clusters and the vote that labels tiles."""

@@ -1,0 +1,1 @@
+"""A small synthetic study, drawn on the spot."""

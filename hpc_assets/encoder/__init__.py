@@ -1,0 +1,1 @@
+"""Barlow Twins. Imports only torch and numpy, so it runs on a bare GPU host."""

@@ -1,0 +1,70 @@
+"""Random views of a batch of tiles, computed on the batch's device.
+
+Random numbers come from a CPU generator, so one seed draws the same views on any device.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+_RGB_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+
+
+@dataclass(frozen=True)
+class Views:
+    crop_area: tuple[float, float]
+    size: float
+    """A view's side as a share of the tile's."""
+    jitter: tuple[float, float, float, float]
+    """Strength for brightness, contrast, saturation and hue."""
+    jitter_probability: float
+    grey_probability: float
+
+
+def random_views(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
+    """One view of each tile. Tiles are N x 3 x H x W in [0, 1]."""
+    return _recolour(_crop_and_turn(tiles, views, rng), views, rng)
+
+
+def _uniform(low: float, high: float, count: int, rng: Generator) -> Tensor:
+    return low + (high - low) * torch.rand(count, generator=rng)
+
+
+def _crop_and_turn(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
+    """Crop, quarter turn and flip are one affine map, and so one resampling."""
+    count, channels, side, _ = tiles.shape
+    scale = _uniform(*views.crop_area, count, rng).sqrt()
+    shift = (2 * torch.rand(count, 2, generator=rng) - 1) * (1 - scale[:, None])
+    signs = 2.0 * torch.randint(2, (count, 2), generator=rng) - 1
+    linear = torch.diag_embed(signs * scale[:, None])
+    is_transposed = torch.rand(count, 1, 1, generator=rng) < 0.5
+    linear = torch.where(is_transposed, linear.flip(2), linear)
+    affine = torch.cat([linear, shift[..., None]], dim=2).to(tiles.device)
+    view_px = round(side * views.size)
+    grid = functional.affine_grid(affine, [count, channels, view_px, view_px], align_corners=False)
+    return functional.grid_sample(tiles, grid, padding_mode="border", align_corners=False)
+
+
+def _recolour(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
+    """In YIQ, brightness, contrast, saturation, hue and grey are one affine map per tile."""
+    count = len(tiles)
+    is_jittered = torch.rand(count, generator=rng) < views.jitter_probability
+    brightness, contrast, saturation, hue = (
+        _uniform(-strength, strength, count, rng) * is_jittered for strength in views.jitter
+    )
+    has_colour = torch.rand(count, generator=rng) >= views.grey_probability
+    chroma, angle = (1 + saturation) * has_colour, 2 * math.pi * hue
+    mix = torch.zeros(count, 3, 3)
+    mix[:, 0, 0] = 1
+    mix[:, 1, 1] = mix[:, 2, 2] = chroma * angle.cos()
+    mix[:, 2, 1] = chroma * angle.sin()
+    mix[:, 1, 2] = -mix[:, 2, 1]
+    gain = (1 + brightness) * (1 + contrast)
+    matrix = gain[:, None, None] * (_RGB_TO_YIQ.inverse() @ mix @ _RGB_TO_YIQ)
+    mean_luma = tiles.mean(dim=(2, 3)) @ _RGB_TO_YIQ[0].to(tiles.device)
+    offset = (-contrast * (1 + brightness)).to(tiles.device) * mean_luma
+    recoloured = torch.baddbmm(offset[:, None, None], matrix.to(tiles.device), tiles.flatten(2))
+    return recoloured.view_as(tiles).clamp(0, 1)

@@ -1,0 +1,39 @@
+"""The device, its precision, and moving tiles onto it."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hpc_assets.errors import StudyError
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise StudyError(
+                f"compute.device is '{name}', but torch finds {torch.cuda.device_count()} GPUs. "
+                "Set it to 'auto' in study.yaml, or check the driver."
+            )
+        torch.backends.cudnn.deterministic = True
+    return device
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """The type for mixed precision, or None to stay in float32."""
+    if device.type != "cuda":
+        return None
+    # Cards before Ampere (capability 8) only emulate bfloat16.
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def to_device(tiles: NDArray[np.uint8], device: torch.device) -> Tensor:
+    """N x H x W x 3 bytes as N x 3 x H x W in [0, 1]. Bytes are a quarter of the transfer."""
+    return torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2) / 255

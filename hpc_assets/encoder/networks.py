@@ -1,0 +1,99 @@
+"""Networks from RGB / 255 to z, the vector that both the loss and the clustering use."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.parametrizations import spectral_norm
+
+
+def build_network(name: str, tile_px: int, dimensions: int, seed: int = 0) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return _paper(tile_px, dimensions) if name == "paper" else _small(dimensions)
+
+
+def _paper(tile_px: int, dimensions: int) -> nn.Module:
+    """The HPL authors' ResNet with self-attention: 21 M parameters at 224 px."""
+    layers: list[nn.Module] = [_convolve(3, 32, kernel=7, stride=2)]
+    channels, side = 32, math.ceil(tile_px / 2)
+    for stage, width in enumerate((32, 64, 128, 256, 512), 1):
+        layers.append(_Residual(channels))
+        if stage == 2:
+            layers.append(_SelfAttention(channels))
+        layers.append(_Residual(channels))
+        if side % 2:
+            layers.append(nn.ZeroPad2d((0, 1, 0, 1)))
+        layers.append(_convolve(channels, width, kernel=4, stride=2))
+        channels, side = width, math.ceil(side / 2)
+    network = nn.Sequential(
+        *layers,
+        nn.Flatten(),
+        _dense(channels * side * side, 1024),
+        _dense(1024, 1024),
+        nn.Linear(1024, dimensions),
+    )
+    for module in list(network.modules()):
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            spectral_norm(module)
+    return network
+
+
+def _small(dimensions: int) -> nn.Module:
+    """Pools over space, so it can train on small crops and then embed whole tiles."""
+    return nn.Sequential(
+        _convolve(3, 16, kernel=3, stride=2),
+        _convolve(16, 32, kernel=3, stride=2),
+        _convolve(32, 32, kernel=3),
+        _convolve(32, 64, kernel=3, stride=2),
+        _convolve(64, 128, kernel=3),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        _dense(128, 256),
+        nn.Linear(256, dimensions),
+    )
+
+
+def _convolve(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, padding=(kernel - 1) // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+def _dense(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU())
+
+
+class _Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(*(_convolve(channels, channels, kernel=5) for _ in range(2)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = self.branch(x)
+        return x + change
+
+
+class _SelfAttention(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.query = nn.Conv2d(channels, channels // 8, 1)
+        self.key = nn.Sequential(nn.Conv2d(channels, channels // 8, 1), nn.MaxPool2d(2))
+        self.value = nn.Sequential(nn.Conv2d(channels, channels // 2, 1), nn.MaxPool2d(2))
+        self.output = nn.Conv2d(channels // 2, channels, 1)
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = (
+            layer(x).flatten(2).mT[:, None].contiguous()
+            for layer in (self.query, self.key, self.value)
+        )
+        # Zeros change no dot product, and equal widths let torch use its fused kernel, which
+        # never holds the whole attention matrix.
+        query, key = (functional.pad(t, (0, value.shape[-1] - t.shape[-1])) for t in (query, key))
+        attended = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
+        change: Tensor = self.output(attended[:, 0].mT.unflatten(2, x.shape[2:]))
+        return x + self.gate * change

@@ -1,0 +1,1 @@
+"""Immutable Parquet, atomic commits and the DuckDB catalog."""

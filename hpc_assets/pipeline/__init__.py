@@ -1,0 +1,1 @@
+"""The steps that join the science to the lake. Nothing here imports Dagster."""

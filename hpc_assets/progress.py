@@ -1,0 +1,26 @@
+"""Progress as log lines, which read the same in a terminal, a batch log and the Dagster UI."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from typing import TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("hpc_assets")
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def progress(
+    items: Iterable[T], total: int, label: str, detail: Callable[[T], str] = lambda _: ""
+) -> Iterator[T]:
+    started = reported = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        now = time.monotonic()
+        if now - reported >= _SECONDS_BETWEEN_LINES and done < total:
+            reported = now
+            left = timedelta(seconds=round((now - started) / done * (total - done)))
+            log.info(f"{label}: {done:,} of {total:,}, {left} left{detail(item)}")

@@ -1,0 +1,1 @@
+"""Opening, tiling and measuring whole-slide images."""

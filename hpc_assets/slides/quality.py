@@ -1,0 +1,39 @@
+"""Background, blur and pen scores of a tile, each from 0 (clean) to 1.
+
+They are measured before stain normalisation, which would hide both blur and ink.
+"""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from hpc_assets.slides.stain import Pixels
+
+
+def tissue_mask(rgb: Pixels, background_luma: int, min_chroma: int) -> NDArray[np.bool_]:
+    red, green, blue = cv2.split(rgb)
+    chroma = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+    is_dark = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY) < background_luma
+    return np.asarray(is_dark & (chroma >= min_chroma))
+
+
+def blur_score(rgb: Pixels) -> float:
+    """The share of the tile's gradient that survives smoothing, whatever its contrast."""
+    luma = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    before, after = _gradient(luma), _gradient(cv2.blur(luma, (5, 5)))
+    return min(after / before, 1.0) if before else 1.0
+
+
+def pen_score(rgb: Pixels) -> float:
+    """The share of pixels in colours that haematoxylin and eosin cannot mix."""
+    red, green, blue = (channel.astype(np.int16) for channel in cv2.split(rgb))
+    # Both dyes absorb green most, so in stained tissue green is the weakest channel.
+    is_green_or_blue = green > red + 12
+    is_red = (red > green + 110) & (red > blue + 90)
+    is_black = (red < 60) & (abs(red - green) < 12) & (abs(blue - green) < 16)
+    return float(np.count_nonzero(is_green_or_blue | is_red | is_black) / red.size)
+
+
+def _gradient(luma: cv2.typing.MatLike) -> float:
+    down = cv2.norm(luma[1:], luma[:-1], cv2.NORM_L1)
+    return down + cv2.norm(luma[:, 1:], luma[:, :-1], cv2.NORM_L1)

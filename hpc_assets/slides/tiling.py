@@ -1,0 +1,110 @@
+"""Cutting a slide into tissue tiles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from openslide import OpenSlideError
+
+from hpc_assets.slides.grid import Grid, coarsest_level, cut, lay_grid, read_block
+from hpc_assets.slides.header import BadSlideError, open_slide
+from hpc_assets.slides.quality import tissue_mask
+from hpc_assets.slides.stain import Pixels
+from hpc_assets.study.settings import Tiling
+
+_OVERVIEW_PX_PER_TILE = 12
+
+
+@dataclass(frozen=True)
+class Tile:
+    tile_id: int
+    x: int
+    y: int
+    size: int
+    background: float
+    pixels: Pixels
+
+
+class Tiler:
+    """Iterates once over a slide's tissue tiles, holding one block of pixels at a time."""
+
+    def __init__(self, path: Path, mpp: float, settings: Tiling) -> None:
+        self._path, self._settings = path, settings
+        self._slide = open_slide(path)
+        self.grid = lay_grid(self._slide, round(settings.tile_px * settings.mpp / mpp))
+        self.level = coarsest_level(self._slide.level_downsamples, settings.mpp / mpp)
+        self.unreadable = 0
+
+    def __iter__(self) -> Iterator[Tile]:
+        kept = 0
+        try:
+            candidates = self._find_candidates()
+            for block in self.grid.blocks(self._slide.level_downsamples[self.level]):
+                for tile in self._tiles_of(block, candidates):
+                    kept += 1
+                    yield tile
+        finally:
+            self._slide.close()
+        if self.unreadable > self._settings.max_unreadable * (kept + self.unreadable):
+            raise BadSlideError(
+                f"{self.unreadable:,} of {kept + self.unreadable:,} tiles cannot be decoded. "
+                "Copy or scan the slide again."
+            )
+
+    def _find_candidates(self) -> NDArray[np.bool_]:
+        """Tiles that may be tissue, by an overview level. It errs towards keeping a tile."""
+        grid, settings = self.grid, self._settings
+        candidates = np.ones((len(grid.rows), len(grid.columns)), bool)
+        downsamples = self._slide.level_downsamples
+        level = coarsest_level(downsamples, grid.size / _OVERVIEW_PX_PER_TILE)
+        if level <= self.level:
+            return candidates
+        # In the overview, thin tissue is averaged with glass: paler and less colourful.
+        luma, chroma = (settings.background_luma + 255) // 2, settings.min_chroma // 2
+        for block in grid.blocks(downsamples[level]):
+            if (pixels := self._read(block, level)) is not None:
+                mask = tissue_mask(pixels, luma, chroma).astype(np.float32)
+                shape = (len(block.columns), len(block.rows))
+                tissue = cv2.resize(mask, shape, interpolation=cv2.INTER_AREA)
+                candidates[np.ix_(block.rows, block.columns)] = (
+                    tissue >= (1 - settings.max_background) / 4
+                )
+        return candidates
+
+    def _tiles_of(self, block: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
+        found = np.argwhere(candidates[np.ix_(block.rows, block.columns)])
+        if not len(found):
+            return
+        found += (block.rows.start, block.columns.start)
+        first, last = found.min(axis=0), found.max(axis=0) + 1
+        block = block.part(range(first[0], last[0]), range(first[1], last[1]))
+        pixels = self._read(block, self.level)
+        if pixels is not None:
+            tiles = (self._tile(pixels, block, row, column) for row, column in found.tolist())
+            yield from (tile for tile in tiles if tile.background <= self._settings.max_background)
+        elif len(found) == 1:
+            self.unreadable += 1
+        else:
+            for row, column in found.tolist():
+                alone = block.part(range(row, row + 1), range(column, column + 1))
+                yield from self._tiles_of(alone, candidates)
+
+    def _tile(self, pixels: Pixels, block: Grid, row: int, column: int) -> Tile:
+        settings = self._settings
+        tile = cut(pixels, block, row, column, settings.tile_px)
+        tissue = tissue_mask(tile, settings.background_luma, settings.min_chroma)
+        background = 1 - np.count_nonzero(tissue) / tissue.size
+        tile_id = row * len(self.grid.columns) + column
+        return Tile(tile_id, *block.position(row, column), block.size, background, tile)
+
+    def _read(self, block: Grid, level: int) -> Pixels | None:
+        try:
+            return read_block(self._slide, block, level)
+        except OpenSlideError:
+            # After one error, an OpenSlide handle fails every call.
+            self._slide.close()
+            self._slide = open_slide(self._path)
+            return None

@@ -1,0 +1,1 @@
+"""`study.yaml` as a validated model."""

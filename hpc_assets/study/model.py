@@ -1,0 +1,128 @@
+"""A study: its cohorts, their files, and the settings."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+
+from hpc_assets.study.presets import PRESETS
+from hpc_assets.study.settings import Atlas, Compute, Encoder, Folds, Section, Survival, Tiling
+
+
+def _from_study_folder(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder / path.expanduser()
+
+
+StudyPath = Annotated[Path, AfterValidator(_from_study_folder)]
+# Dagster reserves | , [ and ] in partition keys, and the name is also part of file names.
+CohortName = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=64)]
+
+
+class TableSource(Section):
+    path: StudyPath
+    """CSV or TSV (also gzipped), Excel or Parquet."""
+    sheet: str | None = None
+    """Sheet of an Excel file. By default, the first."""
+    columns: dict[str, str] = {}
+    """Our column names mapped to the file's, as in `{patient_id: case}`."""
+    where: dict[str, str | tuple[str, ...]] = {}
+    """Keep rows whose column has this value, or one of these."""
+    time_unit: Literal["days", "months", "years"] | None = None
+    """Unit of `<endpoint>_time` columns."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+
+class Cohort(Section):
+    slides: StudyPath
+    """Folder of slides, searched recursively."""
+    manifest: TableSource | None = None
+    """Table of `slide_id` and `patient_id`, with optional `site` and `mpp`."""
+    clinical: TableSource | None = None
+    """Table of patients and outcomes."""
+    frozen_sections: bool = False
+    """Also use slides that their TCGA barcode marks as frozen sections."""
+    expression: TableSource | None = None
+    """Accepted, but not analysed by this version."""
+    immune: TableSource | None = None
+    """Accepted, but not analysed by this version."""
+    subtypes: TableSource | None = None
+    """Accepted, but not analysed by this version."""
+    rna_scores: TableSource | None = None
+    """Accepted, but not analysed by this version."""
+    annotations: StudyPath | None = None
+    """Accepted, but not analysed by this version."""
+
+
+class Subtyping(Section):
+    tile_px: int = Field(512, ge=32, le=2048)
+    mpp: float = Field(2.0, ge=0.1, le=16)
+    region: Literal["outlines", "tissue"] | tuple[int, ...] = "outlines"
+
+
+class Study(Section):
+    preset: Literal["paper", "small"] = "paper"
+    """`paper` for the paper's values, or `small` for a laptop's CPU."""
+    discovery: str
+    """The cohort that every model is fitted on."""
+    cohorts: dict[CohortName, Cohort] = Field(min_length=1, max_length=100)
+    """Cohorts by name."""
+    lake: StudyPath = Path("lake")
+    """Folder for all results and for Dagster's run history."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Seed of every random choice."""
+    synthetic: bool = False
+    """Mark the data as synthetic on the command line, in the UI and in the catalog."""
+    gene_sets: str | None = None
+    """Accepted, but not analysed by this version."""
+    subtyping: Subtyping | None = None
+    """Accepted, but not analysed by this version."""
+    tiling: Tiling = Tiling()
+    encoder: Encoder = Encoder()
+    folds: Folds = Folds()
+    atlas: Atlas = Atlas()
+    survival: Survival = Survival()
+    compute: Compute = Compute()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lay_over_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        preset = PRESETS.get(str(given.get("preset")), {})
+        return given | {
+            name: defaults | given.get(name, {})
+            for name, defaults in preset.items()
+            if isinstance(given.get(name, {}), dict)
+        }
+
+    @field_validator("lake")
+    @classmethod
+    def _one_spelling(cls, path: Path) -> Path:
+        return path.resolve()
+
+    @model_validator(mode="after")
+    def _discovery_is_a_cohort(self) -> Self:
+        if self.discovery not in self.cohorts:
+            raise ValueError(
+                f"discovery is '{self.discovery}', but must be one of: {', '.join(self.cohorts)}"
+            )
+        return self
+
+    @property
+    def fold_names(self) -> list[str]:
+        return [*map(str, range(self.folds.count)), "all"]
+
+    def unused_keys(self) -> list[str]:
+        """Keys that are set, for analyses that this version does not have."""
+        given = {
+            "gene_sets": self.gene_sets,
+            "subtyping": self.subtyping,
+            "survival.separate_arms": self.survival.separate_arms,
+        }
+        for name, cohort in self.cohorts.items():
+            for key in ("expression", "immune", "subtypes", "rna_scores", "annotations"):
+                given[f"cohorts.{name}.{key}"] = getattr(cohort, key)
+        return [key for key, value in given.items() if value]

@@ -1,0 +1,27 @@
+"""What each preset changes in the default settings. `study.yaml` overrides both."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "paper": {},
+    "small": {
+        "tiling": {"tile_px": 64, "mpp": 2.0},
+        # Two small crops share their texture but not their layout, so a short training learns
+        # tissue types and not how to recognise single tiles.
+        "encoder": {
+            "network": "small",
+            "dimensions": 128,
+            "tiles": 30_000,
+            "batch_size": 128,
+            "max_steps": 5000,
+            "learning_rate": 3e-3,
+            "schedule": "cosine",
+            "beta1": 0.9,
+            "crop_area": (0.2, 0.3),
+            "view_size": 0.5,
+            "jitter": (0.2, 0.2, 0.2, 0.03),
+            "grey_probability": 0,
+        },
+        "atlas": {"tiles": 8000, "neighbours": 30},
+    },
+}

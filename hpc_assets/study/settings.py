@@ -1,0 +1,134 @@
+"""The method's settings. Defaults are the `paper` preset; docs/study.md is built from them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        validate_default=True,
+    )
+
+
+class Tiling(Section):
+    tile_px: int = Field(224, ge=32, le=2048)
+    """Side of a tile in pixels."""
+    mpp: float = Field(1.0, ge=0.1, le=16)
+    """Pixel size of a tile in micrometres."""
+    background_luma: int = Field(230, ge=1, le=255)
+    """A pixel this bright or brighter is background."""
+    min_chroma: int = Field(8, ge=0, le=255)
+    """A pixel whose channels differ by less is background: shadow, black or grey. 0 is off."""
+    max_background: Share = 0.5
+    """Keep tiles with at most this share of background."""
+    max_unreadable: Share = 0.05
+    """Quarantine a slide when more than this share of its tiles cannot be decoded."""
+    jpeg_quality: int = Field(92, ge=50, le=100)
+    """Quality of the stored tile pixels."""
+    stain: Literal["tile", "slide", "none"] = "tile"
+    """Reinhard normalisation from each `tile`'s statistics, each `slide`'s, or `none`."""
+    stain_mean: tuple[float, float, float] = (57, 22, -8)
+    """Target means of L, a and b."""
+    stain_sd: tuple[Positive, Positive, Positive] = (20, 10, 5)
+    """Target standard deviations of L, a and b."""
+    stain_max_gain: float = Field(4, ge=1)
+    """The most that normalisation may stretch a channel."""
+
+
+class Encoder(Section):
+    network: Literal["paper", "small"] = "paper"
+    """`paper`, the ResNet with self-attention, or `small`."""
+    dimensions: int = Field(128, ge=2, le=4096)
+    """Length of z, the embedding."""
+    tiles: int = Field(250_000, ge=2)
+    """Random discovery tiles to train on."""
+    batch_size: int = Field(64, ge=2, le=8192)
+    """Tiles in a training step."""
+    epochs: int = Field(60, ge=1)
+    """Passes over the training tiles."""
+    max_steps: int | None = Field(None, ge=1)
+    """Stop after this many steps, if that comes before the last epoch."""
+    learning_rate: Positive = 5e-4
+    """Adam's step size."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """Keep the learning rate `constant`, or let it fall to zero along a `cosine`."""
+    beta1: float = Field(0.5, ge=0, lt=1)
+    """Adam's first-moment decay."""
+    off_diagonal_weight: Positive = 0.005
+    """Weight of the redundancy term in the Barlow Twins loss."""
+    crop_area: tuple[Share, Share] = (0.75, 1.0)
+    """Least and greatest share of the tile's area in a view."""
+    view_size: float = Field(1.0, ge=0.25, le=1)
+    """A view's side in pixels, as a share of the tile's."""
+    jitter: tuple[Share, Share, Share, Share] = (0.8, 0.8, 0.8, 0.2)
+    """Strength of the jitter in brightness, contrast, saturation and hue."""
+    jitter_probability: Share = 0.8
+    """Share of views that are jittered."""
+    grey_probability: Share = 0.2
+    """Share of views that are turned grey."""
+
+    @model_validator(mode="after")
+    def _views_fit_the_network(self) -> Self:
+        if not 0 < self.crop_area[0] <= self.crop_area[1]:
+            raise ValueError("crop_area must be [least, greatest], both above 0")
+        if self.network == "paper" and self.view_size != 1:
+            raise ValueError("the paper network takes whole-size views; set view_size to 1")
+        return self
+
+
+class Folds(Section):
+    count: int = Field(5, ge=2, le=20)
+    """Number of patient folds."""
+
+
+def _sorted_set(values: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(sorted(set(values)))
+
+
+class Atlas(Section):
+    tiles: int = Field(200_000, ge=20, le=5_000_000)
+    """Training tiles sampled for the graph."""
+    neighbours: int = Field(250, ge=2, le=2000)
+    """K, for both the graph and the vote. At most a tenth of the sample is used."""
+    resolutions: Annotated[
+        tuple[Positive, ...], Field(min_length=1, max_length=50), AfterValidator(_sorted_set)
+    ] = (0.4, 0.7, 1.0, 1.5, 2.5, 3.0)
+    """Leiden resolutions."""
+    iterations: int = Field(2, ge=1, le=100)
+    """Leiden iterations at each resolution."""
+    default_resolution: Positive = 1.5
+    """Without a survival model, `final` shows the resolution nearest to this."""
+
+
+class Survival(Section):
+    endpoint: Annotated[str, Field(pattern=r"^\w+$"), AfterValidator(str.lower)] = "os"
+    """The outcome to model, as in the clinical table's `<endpoint>_event`."""
+    min_tiles: int = Field(100, ge=1)
+    """A patient with fewer tiles gets no composition and no score."""
+    alpha_range: tuple[Positive, Positive] = (1e-4, 1e4)
+    """First and last ridge penalty, on lifelines' scale."""
+    alpha_count: int = Field(50, ge=1, le=1000)
+    """Number of penalties, in logarithmic steps."""
+    validation_arms: tuple[str, ...] = ()
+    """Evaluate other cohorts on these arms only. A cohort without arms is evaluated whole."""
+    separate_arms: tuple[tuple[str, ...], ...] = ()
+    """Accepted, but not analysed by this version."""
+
+
+class Compute(Section):
+    workers: int | None = Field(None, ge=1, le=1024)
+    """Processes that read slides. By default, one for each available core."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present."""
+    slide_time_limit_s: Positive = 1800
+    """A slide that takes longer than this, twice, is quarantined."""
+    checkpoint_seconds: float = Field(120, ge=0)
+    """Time between training checkpoints."""

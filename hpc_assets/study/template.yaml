@@ -1,0 +1,25 @@
+# Paths are relative to this file. Only `discovery` and each cohort's `slides` are required.
+# After editing, `hpc check` reads every input and `hpc run` materialises the study.
+
+preset: paper # the paper's values, which need a GPU; `small` suits a laptop's CPU
+lake: lake # all results go here
+seed: 0
+
+discovery: main # the cohort that the models are fitted on
+cohorts:
+  main:
+    slides: slides # a folder, searched recursively
+    # Without a manifest, a slide's patient is its TCGA barcode, or else its file name.
+    # manifest: slides.csv # slide_id, patient_id; optional site, mpp
+    # Without a clinical table, the study stops at HPC compositions.
+    # clinical: clinical.csv # patient_id, os_days or os_months, os_event; optional age, sex, stage, arm, site
+  # trial: # further cohorts are scored and evaluated, never fitted on
+  #   slides: trial/slides
+  #   clinical: {path: trial/outcomes.xlsx, columns: {patient_id: Subject, os_event: Died}}
+
+# Any setting here overrides the preset's.
+# tiling: {tile_px: 224, mpp: 1.0, stain: tile} # stain: tile, slide or none
+# encoder: {epochs: 60}
+# atlas: {resolutions: [0.4, 0.7, 1.0, 1.5, 2.5, 3.0]}
+# survival: {endpoint: os, min_tiles: 100, validation_arms: [control]}
+# compute: {workers: 8, device: auto}

@@ -1,0 +1,1 @@
+"""Patient folds, ridge Cox models and their evaluation."""

@@ -1,0 +1,132 @@
+"""A synthetic study with a planted answer: stroma raises the hazard and lymphocytes lower it."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hpc_assets.demo.patients import Patient, draw_patients
+from hpc_assets.demo.section import draw_section, stain
+from hpc_assets.demo.slide_file import write_slide
+from hpc_assets.demo.textures import Dyes, draw_sheets
+from hpc_assets.progress import progress
+
+_MPP = 1.0
+# The small preset's tile, 64 px at 2 um/px, in slide pixels.
+_TILE_PX = 128
+_SECOND_SLIDE_EVERY = 15
+# Each site's strengths of haematoxylin and eosin.
+_STAINS = {
+    "north": (1.0, 1.0),
+    "south": (1.12, 0.9),
+    "east": (0.9, 1.1),
+    "west": (1.08, 1.08),
+    "coast": (0.94, 0.9),
+}
+_SITES = {"hospital": ("north", "south", "east"), "trial": ("west", "coast")}
+_ARMS = {"hospital": ("",), "trial": ("control", "control", "treated", "treated")}
+
+_STUDY = """\
+# A synthetic study: every slide is drawn and every patient invented.
+# Stroma raises the hazard and lymphocytes lower it. truth.csv holds the planted values.
+
+synthetic: true
+preset: small # 64 px tiles at 2 um/px, and a network that trains on a CPU
+seed: {seed}
+
+discovery: hospital # the cohort that the models are fitted on
+cohorts:
+  hospital:
+    slides: hospital/slides
+    manifest: hospital/manifest.csv
+    clinical: hospital/clinical.csv
+  trial: # scored and evaluated, never fitted on
+    slides: trial/slides
+    manifest: trial/manifest.csv
+    clinical: trial/clinical.csv
+
+# Less than the preset's, since drawn tissue is easy to learn and the slides are small.
+encoder: {{max_steps: 600}}
+atlas: {{tiles: 4000, resolutions: [0.4, 1.0]}}
+survival: {{min_tiles: {min_tiles}}}
+"""
+
+
+@dataclass(frozen=True)
+class _Case:
+    cohort: str
+    patient_id: str
+    slide_ids: list[str]
+    site: str
+    arm: str
+    patient: Patient
+
+
+def write_demo(folder: Path, patients: int = 60, grid: int = 12, seed: int = 0) -> Path:
+    """Write two cohorts of `patients` each, on slides of `grid` x `grid` tiles.
+
+    Returns study.yaml. It is written last, so a folder that has one holds a whole study.
+    """
+    study = folder / "study.yaml"
+    study.unlink(missing_ok=True)
+    *cohort_rngs, sheet_rng, slide_rng = np.random.default_rng(seed).spawn(len(_SITES) + 2)
+    cases = []
+    for cohort, rng in zip(_SITES, cohort_rngs, strict=True):
+        members = [
+            _enrol(cohort, *numbered) for numbered in enumerate(draw_patients(rng, patients))
+        ]
+        (folder / cohort / "slides").mkdir(parents=True, exist_ok=True)
+        _write_tables(folder / cohort, members)
+        cases += members
+    _write_csv(folder / "truth.csv", [_truth(case) for case in cases])
+    sheets = draw_sheets(sheet_rng)
+    for case in progress(cases, len(cases), "Drawing synthetic patients' slides"):
+        _write_slides(folder / case.cohort / "slides", case, sheets, grid, slide_rng)
+    study.write_text(_STUDY.format(seed=seed, min_tiles=max(1, grid**2 // 4)), encoding="utf-8")
+    return study
+
+
+def _enrol(cohort: str, index: int, patient: Patient) -> _Case:
+    patient_id = f"SYN-{cohort[0].upper()}{index + 1:03}"
+    blocks = "AB" if index % _SECOND_SLIDE_EVERY == 1 else "A"
+    site, arm = (choices[index % len(choices)] for choices in (_SITES[cohort], _ARMS[cohort]))
+    return _Case(cohort, patient_id, [f"{patient_id}-{b}" for b in blocks], site, arm, patient)
+
+
+def _write_slides(
+    folder: Path, case: _Case, sheets: Sequence[Dyes], grid: int, rng: np.random.Generator
+) -> None:
+    for slide_id in case.slide_ids:
+        section = draw_section(rng, sheets, list(case.patient.shares.values()), grid * _TILE_PX)
+        haematoxylin, eosin = _STAINS[case.site] * rng.normal(1, 0.03, 2)
+        write_slide(folder / f"{slide_id}.svs", stain(section, (haematoxylin, eosin)), _MPP)
+
+
+def _write_tables(folder: Path, cases: Sequence[_Case]) -> None:
+    slides = ((slide_id, case.patient_id) for case in cases for slide_id in case.slide_ids)
+    _write_csv(folder / "manifest.csv", [{"slide_id": s, "patient_id": p} for s, p in slides])
+    _write_csv(folder / "clinical.csv", [_clinical(case) for case in cases])
+
+
+def _clinical(case: _Case) -> dict[str, object]:
+    known = ("os_days", "os_event", "age", "sex", "stage")
+    values = {name: getattr(case.patient, name) for name in known}
+    return {"patient_id": case.patient_id, **values, "site": case.site, "arm": case.arm}
+
+
+def _truth(case: _Case) -> dict[str, object]:
+    return {
+        "cohort": case.cohort,
+        "patient_id": case.patient_id,
+        "true_log_hazard": round(case.patient.log_hazard, 4),
+        **{f"{tissue}_share": round(share, 4) for tissue, share in case.patient.shares.items()},
+    }
+
+
+def _write_csv(path: Path, rows: Sequence[dict[str, object]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

@@ -6,6 +6,7 @@ starts every fit from zero; here Newton's method is vectorised and starts from t
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped,unused-ignore]
 
 from hpc_assets.survival.cox import RidgeCox, standardise
 from hpc_assets.survival.risk_sets import as_outcomes, risk_sets
@@ -33,11 +34,12 @@ def ridge_path(
         return models
     loss = _EfronLoss(scaled.values, times, events)
     start = np.zeros(covariates)
-    for at in np.argsort(-penalties):
-        with np.errstate(all="ignore"):
+    # On matrices this small, BLAS threads mostly wait for each other when the cores are busy.
+    with threadpool_limits(1, user_api="blas"), np.errstate(all="ignore"):
+        for at in np.argsort(-penalties):
             beta = _minimise(loss, penalties[at], start)
-        if beta is not None:
-            models[at], start = scaled.model(beta), beta
+            if beta is not None:
+                models[at], start = scaled.model(beta), beta
     return models
 
 
@@ -77,7 +79,8 @@ class _EfronLoss:
         running = np.zeros((len(values) + 1, values.shape[1]))
         np.cumsum(values, axis=0, out=running[1:])
         share = self._tied_share[:, None]
-        return share * running[self._sets.at_risk] + (1 - share) * running[self._sets.outliving]
+        totals: Floats = share * running[self._sets.at_risk]
+        return totals + (1 - share) * running[self._sets.outliving]
 
     def _exposures(self, values: Floats) -> Floats:
         """For each patient, the sum over the deaths whose risk set holds them."""

@@ -15,6 +15,10 @@ _MARGIN = 16
 _CANDIDATES_PER_BLOCK = 2**20
 _VALUES_IN_CACHE = 2**16
 
+# By default faiss avoids BLAS below 1,000 queries of 128 dimensions. A slide often has fewer tiles,
+# and searching for them that way is up to eight times slower.
+faiss.cvar.distance_compute_blas_threshold = 20
+
 
 class NeighbourSearch:
     """Finds the `count` nearest reference rows, or all of them if there are fewer."""

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+
+from hpc_assets.atlas import neighbours
+from hpc_assets.atlas.voting import Voter
+
+
+def tissues(random, centres, per_tissue, spread):
+    z = np.repeat(centres, per_tissue, axis=0)
+    return (z + spread * random.normal(size=z.shape)).astype(np.float32)
+
+
+def test_matches_a_brute_force_vote_at_every_resolution(monkeypatch):
+    monkeypatch.setattr(neighbours, "_CANDIDATES_PER_BLOCK", 1000)
+    random = np.random.default_rng(0)
+    z, queries = (random.normal(size=(n, 8)).astype(np.float32) for n in (300, 100))
+    labels = random.integers([2, 5, 200], size=(300, 3), dtype=np.int32)
+    nearest = np.argsort(cdist(queries, z), axis=1)[:, :10]
+    counts = (labels[nearest][..., None] == np.arange(200)).sum(axis=1)
+
+    hpc, vote_share = Voter(z, labels, 10)(queries)
+
+    assert (hpc.dtype, vote_share.dtype) == (np.int32, np.float32)
+    np.testing.assert_array_equal(hpc, counts.argmax(axis=2))
+    np.testing.assert_allclose(vote_share, counts.max(axis=2) / 10)
+
+
+def test_a_tied_vote_goes_to_the_lower_number_and_a_small_sample_votes_whole():
+    z = np.array([[0], [1], [2], [3]], np.float32)
+    hpc, vote_share = Voter(z, np.array([[7], [7], [3], [3]], np.int32), 250)(z[:1])
+    assert (hpc.item(), vote_share.item()) == (3, 0.5)
+
+
+def test_no_queries_give_no_rows():
+    z = np.eye(3, dtype=np.float32)
+    hpc, vote_share = Voter(z, np.zeros((3, 2), np.int32), 2)(z[:0])
+    assert hpc.shape == vote_share.shape == (0, 2)
+
+
+@pytest.mark.parametrize("labels", [np.zeros(3), np.zeros((2, 1)), np.full((3, 1), -1)])
+def test_refuses_labels_that_do_not_fit_the_sample(labels):
+    with pytest.raises(ValueError, match="Labels"):
+        Voter(np.eye(3, dtype=np.float32), labels, 2)
+
+
+@given(
+    seed=st.integers(0, 2**32),
+    count=st.integers(1, 40),
+    # At the small spreads a tissue's tiles are tied, or closer than faiss can tell apart.
+    spread=st.sampled_from([0, 1e-6, 1e-3, 1]),
+)
+def test_a_tile_is_labelled_alike_in_any_batch(seed, count, spread):
+    random = np.random.default_rng(seed)
+    centres = 10 * random.normal(size=(3, 128))
+    z, queries = tissues(random, centres, 70, spread), tissues(random, centres, 20, spread)
+    voter = Voter(z, random.integers([2, 9], size=(len(z), 2), dtype=np.int32), count)
+    hpc, vote_share = voter(queries)
+
+    alone, one_tissue, reordered = (
+        random.integers(60, size=1),
+        np.arange(20),
+        random.permutation(60),
+    )
+    for batch in (alone, one_tissue, reordered):
+        np.testing.assert_equal(voter(queries[batch]), (hpc[batch], vote_share[batch]))

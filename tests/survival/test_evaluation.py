@@ -1,0 +1,66 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sksurv.metrics import concordance_index_censored
+
+from hpc_assets.survival.evaluation import bootstrap_c, harrell_c
+
+
+@given(seed=st.integers(0, 2**32), patients=st.integers(20, 140), decimals=st.integers(0, 3))
+def test_c_matches_scikit_survival_with_tied_times_and_scores(cohort, seed, patients, decimals):
+    x, time, event = cohort(patients, 3, seed)
+    score = x[:, 0].round(decimals) + 1e-10 * x[:, 1]
+    c = harrell_c(time, event, score)
+
+    assert c == pytest.approx(concordance_index_censored(event, time, score)[0], abs=1e-12)
+    assert harrell_c(time, event, -score) == pytest.approx(1 - c, abs=1e-12)
+
+
+@pytest.mark.parametrize(("score", "expected"), [([2, 1], 1), ([1, 2], 0), ([1, 1], 0.5)])
+def test_a_patient_censored_on_the_day_of_a_death_outlives_it(score, expected):
+    assert harrell_c([0, 0], [True, False], score) == expected
+
+
+@pytest.mark.parametrize(
+    ("time", "event"),
+    [([], []), ([1], [1]), ([1, 2], [0, 0]), ([1, 2], [0, 1]), ([3, 3], [1, 1])],
+)
+def test_no_comparable_pair_gives_none(time, event):
+    score = np.arange(len(time))
+    assert harrell_c(time, event, score) is None
+    assert bootstrap_c(time, event, score, seed=0, draws=20) is None
+
+
+def test_refuses_a_missing_score():
+    with pytest.raises(ValueError, match="finite score"):
+        harrell_c([1, 2], [1, 1], [0, np.nan])
+
+
+def test_the_interval_matches_resampling_through_scikit_survival(cohort):
+    x, time, event = cohort(60, 3, seed=0)
+    score, random = x[:, 0].round(1), np.random.default_rng(5)
+    draws = [random.integers(60, size=60) for _ in range(100)]
+    values = [concordance_index_censored(event[at], time[at], score[at])[0] for at in draws]
+
+    interval = bootstrap_c(time, event, score, seed=5, draws=100)
+
+    assert interval == pytest.approx(np.percentile(values, [2.5, 97.5]), abs=1e-12)
+
+
+def test_draws_that_miss_the_only_death_are_left_out():
+    assert bootstrap_c([1, 2, 3], [1, 0, 0], [3, 2, 1], seed=0, draws=50) == (1, 1)
+
+
+def test_memory_is_not_quadratic(cohort):
+    x, time, event = cohort(20_000, 2, seed=0)
+    tracemalloc.start()
+    try:
+        low, high = bootstrap_c(time, event, x[:, 0], seed=0, draws=20)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert low < harrell_c(time, event, x[:, 0]) < high
+    assert peak < 20e6  # One byte for each pair would be 400 MB.

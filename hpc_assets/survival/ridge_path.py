@@ -71,8 +71,9 @@ class _EfronLoss:
 
     def _log_hazards(self, beta: Floats) -> Floats:
         """Shifted so that exp cannot overflow; the likelihood is the same."""
-        eta = self._x @ beta
-        return eta - float(eta.max())
+        eta: Floats = self._x @ beta
+        eta -= eta.max()
+        return eta
 
     def _risk_totals(self, values: Floats) -> Floats:
         """For each death, the column sums over its risk set."""
@@ -80,7 +81,8 @@ class _EfronLoss:
         np.cumsum(values, axis=0, out=running[1:])
         share = self._tied_share[:, None]
         totals: Floats = share * running[self._sets.at_risk]
-        return totals + (1 - share) * running[self._sets.outliving]
+        totals += (1 - share) * running[self._sets.outliving]
+        return totals
 
     def _exposures(self, values: Floats) -> Floats:
         """For each patient, the sum over the deaths whose risk set holds them."""

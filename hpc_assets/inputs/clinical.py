@@ -1,0 +1,108 @@
+"""A cohort's clinical table: its patients and their outcomes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.inputs.header import Columns
+from hpc_assets.inputs.numbers import read_numbers
+from hpc_assets.inputs.outcomes import MAX_YEARS, OUTCOME_COLUMNS, read_outcomes
+from hpc_assets.inputs.spelling import folded, listed, one_spelling, quoted
+from hpc_assets.inputs.table import Table, read_table
+from hpc_assets.inputs.vocabulary import sex_of, stage_of
+from hpc_assets.study.model import TableSource
+
+COLUMNS = Columns(required=("patient_id",), optional=f"age|sex|stage|arm|site|{OUTCOME_COLUMNS}")
+_EXPECTED = {
+    "age": f"an age in years from 0 to {MAX_YEARS}",
+    "sex": "female or male",
+    "stage": "a stage from I to IV",
+}
+
+
+@dataclass(frozen=True)
+class Clinical:
+    patients: pl.DataFrame
+    """patient_id, age, sex, stage, arm, site; sorted by patient."""
+    outcomes: pl.DataFrame
+    """patient_id, endpoint, time_days, event; sorted by patient and endpoint."""
+    problems: list[Problem]
+
+
+def read_clinical(source: TableSource) -> Clinical:
+    table = read_table(source, COLUMNS)
+    ids = table.ids("patient_id")
+    outcomes, outcome_problems = read_outcomes(source, table, ids)
+    values: dict[str, Sequence[object]] = {
+        "age": _ages(table),
+        "sex": _translated(table, "sex", sex_of),
+        "stage": _translated(table, "stage", stage_of),
+        "arm": one_spelling(table.column("arm")),
+        "site": one_spelling(table.column("site")),
+    }
+    problems = [
+        *table.problems,
+        *_filtered(table),
+        *_alike_ids(table, ids),
+        *_unrecognised(table, ids, values),
+        *outcome_problems,
+    ]
+    return Clinical(_patients(table, ids, values), outcomes, problems)
+
+
+def _ages(table: Table) -> list[float | None]:
+    ages = read_numbers(table, "age", may_reach_thousands=False)
+    return [age if age is not None and 0 <= age <= MAX_YEARS else None for age in ages]
+
+
+def _translated(table: Table, name: str, meaning: Callable[[str], str | None]) -> list[str | None]:
+    return [None if text is None else meaning(text) for text in table.column(name)]
+
+
+def _patients(table: Table, ids: list[str], values: Mapping[str, Sequence[object]]) -> pl.DataFrame:
+    patients = sorted(set(ids))
+    columns = [pl.Series("patient_id", patients, pl.String)]
+    for name, column in values.items():
+        known = table.by_id(ids, name, column)
+        dtype = pl.Float64 if name == "age" else pl.String
+        columns.append(pl.Series(name, [known.get(patient) for patient in patients], dtype))
+    return pl.DataFrame(columns)
+
+
+def _filtered(table: Table) -> list[Problem]:
+    kept, removed = len(table.row_numbers), table.rows_filtered
+    message = f"`where` kept {kept:,} rows and left out {removed:,}."
+    return [Problem(str(table.path), message)] if removed else []
+
+
+def _alike_ids(table: Table, ids: list[str]) -> list[Problem]:
+    spellings = defaultdict(list)
+    for patient in sorted(set(ids)):
+        spellings[folded(patient)].append(patient)
+    return [
+        Problem(
+            alike[0],
+            f"{table.path} has {listed(alike)}, which are read as different patients. "
+            "If they are one, spell them alike.",
+        )
+        for alike in spellings.values()
+        if len(alike) > 1
+    ]
+
+
+def _unrecognised(
+    table: Table, ids: list[str], values: Mapping[str, Sequence[object]]
+) -> list[Problem]:
+    problems: dict[tuple[str, str], Problem] = {}
+    for name, expected in _EXPECTED.items():
+        for index, (text, value) in enumerate(zip(table.column(name), values[name], strict=True)):
+            if text is not None and value is None:
+                message = (
+                    f"{table.place(name, index)}: {quoted(text)} is not {expected}, so it is "
+                    "read as missing. Correct or empty the cell."
+                )
+                problems.setdefault((ids[index], name), Problem(ids[index], message))
+    return list(problems.values())

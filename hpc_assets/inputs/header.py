@@ -1,0 +1,109 @@
+"""Which row of a file is its header, and which of its columns are ours."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs.spelling import listed
+from hpc_assets.study.model import TableSource
+
+SEARCHED_ROWS = 100
+Place = TypeVar("Place")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that a kind of table has."""
+
+    required: tuple[str, ...]
+    optional: str
+    """A regular expression for the other names."""
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.required or re.fullmatch(self.optional, name) is not None
+
+
+def plain_name(title: str) -> str:
+    """`OS (days)`, `os.days` and ` OS Days` are all `os_days`."""
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", title).lower()))
+
+
+def mapped_titles(source: TableSource) -> dict[str, str]:
+    return {plain_name(name): title for name, title in source.columns.items()}
+
+
+def choose_header(
+    source: TableSource, columns: Columns, candidates: Iterable[tuple[Place, list[str]]]
+) -> tuple[Place, list[str]]:
+    """The first row with the required columns and the most others, else the likeliest header."""
+    mapping = mapped_titles(source)
+    required = {plain_name(mapping.get(name, name)) for name in columns.required}
+    mapped = set(map(plain_name, mapping.values()))
+
+    def rank(candidate: tuple[Place, list[str]]) -> tuple[bool, bool, int, bool]:
+        cells = candidate[1]
+        names = set(map(plain_name, cells))
+        is_comment = cells[0].lstrip().startswith("#") and bool(plain_name(cells[0]))
+        known = sum(name in columns or name in mapped for name in names)
+        return required <= names, not is_comment, known, len(names - {""}) > 1
+
+    filled = (candidate for candidate in candidates if "".join(candidate[1]).strip())
+    best = max(filled, key=rank, default=None)
+    if best is None:
+        raise StudyError(
+            f"{source.path} has no header in its first {SEARCHED_ROWS} rows. "
+            f"Check that it is the right file or sheet; it needs {listed(columns.required)}."
+        )
+    return best
+
+
+def locate_columns(source: TableSource, columns: Columns, header: Sequence[str]) -> dict[str, int]:
+    """The position of each of our columns. A mapping overrides a column of the same name."""
+    mapping = mapped_titles(source)
+    for name in mapping:
+        if name not in columns:
+            raise StudyError(
+                f"`columns` for {source.path} maps '{name}', which is not a name that is read "
+                "from this table. Put our name first and the file's second, as in "
+                "`columns: {patient_id: case}`, and check the spelling."
+            )
+    wanted = {name: name for name in columns.required} | mapping
+    found = {name: locate(source, header, title, name) for name, title in wanted.items()}
+    taken = set(found.values())
+    for position, name in enumerate(map(plain_name, header)):
+        if name in columns and name not in found and position not in taken:
+            found[name] = locate(source, header, name, name)
+    return found
+
+
+def locate(source: TableSource, header: Sequence[str], title: str, name: str | None = None) -> int:
+    """The position of the column `title`, which is to be read as our column `name`."""
+    same = [i for i, cell in enumerate(header) if plain_name(cell) == plain_name(title)]
+    is_named_by_user = name is None or name in mapped_titles(source)
+    if is_named_by_user:
+        same = [i for i in same if header[i].strip() == title.strip()] or same
+    if len(same) > 1:
+        raise StudyError(
+            f"{source.path} has '{title}' in columns {same[0] + 1} and {same[1] + 1}, so it is "
+            "unclear which to read. Rename or delete one."
+        )
+    if same:
+        return same[0]
+    titles = [cell.strip() for cell in header if cell.strip()]
+    titles.sort(key=lambda cell: -_shared_words(cell, title))
+    next_step = (
+        "Correct the name in study.yaml"
+        if is_named_by_user
+        else f"Rename the right one, or map it in study.yaml with `columns: {{{name}: ITS NAME}}`"
+    )
+    sheet_hint = " (`sheet` chooses another sheet)" if ".xls" in source.path.name.lower() else ""
+    raise StudyError(
+        f"{source.path} has no column '{title}'. It has {listed(titles)}. {next_step}{sheet_hint}."
+    )
+
+
+def _shared_words(one: str, other: str) -> int:
+    return sum(word in plain_name(one) for word in plain_name(other).split("_"))

@@ -1,0 +1,169 @@
+"""The one reader for a user's table: our columns of it, as text, with their row numbers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.delimited import Row
+from hpc_assets.inputs.header import Columns, locate, locate_columns, plain_name
+from hpc_assets.inputs.rows import read_rows
+from hpc_assets.inputs.spelling import folded, listed, quoted
+from hpc_assets.study.model import TableSource
+
+Value = TypeVar("Value")
+
+_MISSING = re.compile(
+    r"""[-.?\u2013\u2014]* | '-- | \\n | <na> | n[./]?a\.? | nan | null | missing | unknown
+    | not\ (available|applicable|reported|evaluated|known)
+    | \[(not\ \w+|unknown|discrepancy)\]
+    | \#(n/a|div/0!|value!|ref!|name\?|num!|null!|spill!|calc!)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    titles: dict[str, str]
+    """The file's name for each of our columns that it has."""
+    cells: dict[str, list[str | None]]
+    """Text by our column name. A missing value is None."""
+    row_numbers: list[int]
+    rows_filtered: int
+    """How many rows `where` removed."""
+    problems: list[Problem]
+
+    def column(self, name: str) -> list[str | None]:
+        return self.cells.get(name) or [None] * len(self.row_numbers)
+
+    def place(self, name: str, index: int) -> str:
+        return f"{self.path}, column '{self.titles[name]}', row {self.row_numbers[index]}"
+
+    def error(self, name: str, index: int, message: str) -> StudyError:
+        return StudyError(f"{self.place(name, index)}: {message}")
+
+    def ids(self, name: str) -> list[str]:
+        """A column that every row must fill."""
+        values = self.column(name)
+        if None in values:
+            raise self.error(
+                name, values.index(None), "the id is missing. Fill it in, or delete the row."
+            )
+        return [value for value in values if value is not None]
+
+    def by_id(
+        self, ids: Sequence[str], name: str, values: Iterable[Value | None]
+    ) -> dict[str, Value]:
+        """Each id's one value. Its rows may repeat the value or leave it out, but not differ."""
+        first: dict[str, tuple[int, Value]] = {}
+        for index, (key, value) in enumerate(zip(ids, values, strict=True)):
+            if value is None:
+                continue
+            earlier, expected = first.setdefault(key, (index, value))
+            if value != expected:
+                raise self.error(
+                    name,
+                    index,
+                    f"{quoted(key)} has {quoted(self.cells[name][index])} here but "
+                    f"{quoted(self.cells[name][earlier])} in row {self.row_numbers[earlier]}. "
+                    "Correct or delete one of the rows, or choose rows with `where`.",
+                )
+        return {key: value for key, (_, value) in first.items()}
+
+
+def read_table(source: TableSource, columns: Columns) -> Table:
+    header, rows = read_rows(source, columns)
+    positions = locate_columns(source, columns, header)
+    conditions = [
+        _Condition.of(source, header, positions, title, values)
+        for title, values in source.where.items()
+    ]
+    needed = {*positions.values(), *(condition.position for condition in conditions)}
+    filled = _filled_rows(header, rows, needed)
+    kept, problems = _apply(source.path, conditions, filled)
+    kept = {
+        number: row
+        for number, row in kept.items()
+        if not all(_MISSING.fullmatch(row[position]) for position in positions.values())
+    }
+    if not kept:
+        raise StudyError(f"{source.path} has a header but no rows. Check that it is complete.")
+    return Table(
+        path=source.path,
+        titles={name: " ".join(header[position].split()) for name, position in positions.items()},
+        cells={
+            name: [_value(name, row[position]) for row in kept.values()]
+            for name, position in positions.items()
+        },
+        row_numbers=list(kept),
+        rows_filtered=len(filled) - len(kept) if conditions else 0,
+        problems=problems,
+    )
+
+
+_Rows = dict[int, dict[int, str]]
+"""Cells by row number and column position."""
+
+
+@dataclass(frozen=True)
+class _Condition:
+    title: str
+    position: int
+    values: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        source: TableSource,
+        header: list[str],
+        positions: Mapping[str, int],
+        title: str,
+        values: str | tuple[str, ...],
+    ) -> "_Condition":
+        """`title` is the file's name for a column or, failing that, ours."""
+        name = plain_name(title)
+        is_only_ours = name in positions and name not in map(plain_name, header)
+        position = positions[name] if is_only_ours else locate(source, header, title)
+        return cls(title, position, (values,) if isinstance(values, str) else values)
+
+
+def _filled_rows(header: list[str], rows: Iterable[Row], needed: set[int]) -> _Rows:
+    """Leaves out empty rows, and the header where joined files repeat it."""
+    titles = {position: _trimmed(header[position]) for position in needed}
+    picked = ((number, {p: _trimmed(cells[p]) for p in needed}) for number, cells in rows)
+    return {number: row for number, row in picked if any(row.values()) and row != titles}
+
+
+def _apply(path: Path, conditions: list[_Condition], rows: _Rows) -> tuple[_Rows, list[Problem]]:
+    problems = []
+    for condition in conditions if rows else []:
+        found = {row[condition.position] for row in rows.values()}
+        wanted = set(map(folded, condition.values))
+        matching = {value for value in found if folded(value) in wanted}
+        present = set(map(folded, matching))
+        if absent := [value for value in condition.values if folded(value) not in present]:
+            message = (
+                f"`where` asks for {listed(absent)} in column '{condition.title}', but the rows "
+                f"have {listed(sorted(found), most=40)}. Correct `where` in study.yaml."
+            )
+            if not matching:
+                raise StudyError(f"{path}: {message}")
+            problems.append(Problem(str(path), message))
+        rows = {number: row for number, row in rows.items() if row[condition.position] in matching}
+    return rows, problems
+
+
+def _trimmed(cell: str) -> str:
+    text = _INVISIBLE.sub("", cell).strip()
+    # Exports write ="007" to stop Excel from dropping the zeros.
+    return text[2:-1] if text.startswith('="') and text.endswith('"') else text
+
+
+def _value(name: str, text: str) -> str | None:
+    # "None" is how Python prints a missing value, but also a likely name for an untreated arm.
+    is_missing = _MISSING.fullmatch(text) or (text.lower() == "none" and name != "arm")
+    return None if is_missing else text

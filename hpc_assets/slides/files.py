@@ -20,6 +20,8 @@ UNSUPPORTED_FORMATS = {
     ".jp2": "JPEG 2000",
 }
 SLIDE_SUFFIXES = READABLE_SUFFIXES | {".btf", ".tf8", ".qptiff"} | set(UNSUPPORTED_FORMATS)
+# Left by file systems. They hold deleted slides, or only an administrator may read them.
+_LITTER = {"#recycle", "$recycle.bin", "desktop.ini", "lost+found", "system volume information"}
 
 
 def find_slides(folder: Path) -> list[Path]:
@@ -38,8 +40,8 @@ def find_slides(folder: Path) -> list[Path]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths = (Path(parent, name) for name in names if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if not _is_litter(name))
+        paths = (Path(parent, name) for name in names if not _is_litter(name))
         found += (path for path in paths if path.suffix.lower() in SLIDE_SUFFIXES)
     if not found:
         raise StudyError(
@@ -64,8 +66,12 @@ def content_hash(slide: Path) -> str:
     return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
 def _parts(slide: Path) -> list[Path]:
     if slide.suffix.lower() != ".mrxs":
         return [slide]
-    data = slide.with_suffix("").glob("*")
+    data = (part for part in slide.with_suffix("").glob("*") if not _is_litter(part.name))
     return [slide, *sorted(part for part in data if part.suffix.lower() in (".dat", ".ini"))]

@@ -11,6 +11,8 @@ from hpc_assets.slides.header import LEVEL_TOLERANCE
 from hpc_assets.slides.stain import Pixels
 
 _BLOCK_PX = 2048
+# Shrinking by less than this cannot alias much, while averaging areas would blur.
+_SLIGHT_SHRINK = 1.2
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,16 @@ class Grid:
     def part(self, rows: range, columns: range) -> "Grid":
         return Grid(self.left, self.top, self.size, rows, columns)
 
+    def only(self, row: int, column: int) -> "Grid":
+        return self.part(range(row, row + 1), range(column, column + 1))
+
+    def box(self, downsample: float) -> tuple[int, int, int, int]:
+        """Left, top, right and bottom, in whole pixels of a level with this downsample."""
+        first = self.position(self.rows.start, self.columns.start)
+        last = self.position(self.rows.stop, self.columns.stop)
+        left, top, right, bottom = (round(edge / downsample) for edge in (*first, *last))
+        return left, top, right, bottom
+
     def blocks(self, downsample: float) -> Iterator["Grid"]:
         """Parts that are small enough to read at once from a level with this downsample."""
         step = max(1, int(_BLOCK_PX * downsample / self.size))
@@ -41,7 +53,9 @@ def lay_grid(slide: openslide.OpenSlide, size: int) -> Grid:
     """A grid over the scanned area, in OpenSlide's level-0 frame."""
     left, top, width, height = (
         int(slide.properties.get(f"openslide.bounds-{name}", whole))
-        for name, whole in zip(("x", "y", "width", "height"), (0, 0, *slide.dimensions), strict=True)
+        for name, whole in zip(
+            ("x", "y", "width", "height"), (0, 0, *slide.dimensions), strict=True
+        )
     )
     return Grid(left, top, size, range(height // size), range(width // size))
 
@@ -51,25 +65,31 @@ def coarsest_level(downsamples: Sequence[float], wanted: float) -> int:
     return max(fine_enough, default=0)
 
 
-def read_block(slide: openslide.OpenSlide, block: Grid, level: int) -> Pixels:
-    """The block's pixels at the level's own scale. Unscanned areas come out white."""
-    side = block.size / slide.level_downsamples[level]
-    extent = (round(len(block.columns) * side), round(len(block.rows) * side))
-    corner = block.position(block.rows.start, block.columns.start)
-    rgba = np.asarray(slide.read_region(corner, level, extent))
+@dataclass(frozen=True)
+class Block:
+    """The pixels under a part of the grid, at a level's own scale."""
+
+    grid: Grid
+    downsample: float
+    pixels: Pixels
+
+    def cut(self, row: int, column: int, tile_px: int) -> Pixels:
+        """One tile, resampled to `tile_px`."""
+        x, y, _, _ = self.grid.box(self.downsample)
+        left, top, right, bottom = self.grid.only(row, column).box(self.downsample)
+        tile = self.pixels[top - y : bottom - y, left - x : right - x]
+        filter_ = cv2.INTER_AREA if len(tile) > tile_px * _SLIGHT_SHRINK else cv2.INTER_CUBIC
+        return np.asarray(cv2.resize(tile, (tile_px, tile_px), interpolation=filter_), np.uint8)
+
+
+def read_block(slide: openslide.OpenSlide, part: Grid, level: int) -> Block:
+    """Unscanned areas come out white."""
+    downsample = slide.level_downsamples[level]
+    left, top, right, bottom = part.box(downsample)
+    # OpenSlide interpolates, and so blurs, a region that starts between the level's pixels.
+    corner = (round(left * downsample), round(top * downsample))
+    rgba = np.asarray(slide.read_region(corner, level, (right - left, bottom - top)))
     rgb = np.asarray(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), np.uint8)
     # A pixel on the edge of a scanned area keeps its own colour: OpenSlide's RGBA is straight.
     rgb[rgba[..., 3] < 128] = 255
-    return rgb
-
-
-def cut(pixels: Pixels, block: Grid, row: int, column: int, tile_px: int) -> Pixels:
-    """One tile of a block that `read_block` returned, resampled to `tile_px`."""
-    height, width = pixels.shape[0] / len(block.rows), pixels.shape[1] / len(block.columns)
-    down, across = row - block.rows.start, column - block.columns.start
-    tile = pixels[
-        round(down * height) : round((down + 1) * height),
-        round(across * width) : round((across + 1) * width),
-    ]
-    filter_ = cv2.INTER_AREA if min(tile.shape[:2]) >= tile_px else cv2.INTER_CUBIC
-    return np.asarray(cv2.resize(tile, (tile_px, tile_px), interpolation=filter_), np.uint8)
+    return Block(part, downsample, rgb)

@@ -9,12 +9,18 @@ from numpy.typing import NDArray
 
 from hpc_assets.slides.stain import Pixels
 
+# Light through stained tissue reaches two channels at least, even in a nucleus. One fluorescent
+# dye on a black ground lights one.
+_UNLIT = 8
+
 
 def tissue_mask(rgb: Pixels, background_luma: int, min_chroma: int) -> NDArray[np.bool_]:
     red, green, blue = cv2.split(rgb)
-    chroma = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+    low, high = np.minimum(red, green), np.maximum(red, green)
+    chroma = np.maximum(high, blue) - np.minimum(low, blue)
+    middle = np.maximum(low, np.minimum(high, blue))
     is_dark = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY) < background_luma
-    return np.asarray(is_dark & (chroma >= min_chroma))
+    return np.asarray(is_dark & (chroma >= min_chroma) & (middle >= _UNLIT))
 
 
 def blur_score(rgb: Pixels) -> float:
@@ -29,7 +35,8 @@ def pen_score(rgb: Pixels) -> float:
     red, green, blue = (channel.astype(np.int16) for channel in cv2.split(rgb))
     # Both dyes absorb green most, so in stained tissue green is the weakest channel.
     is_green_or_blue = green > red + 12
-    is_red = (red > green + 110) & (red > blue + 90)
+    # Strong eosin lets more blue through than red ink does, and blood is duller.
+    is_red = (red > green + 150) & (blue < green + 12)
     is_black = (red < 60) & (abs(red - green) < 12) & (abs(blue - green) < 16)
     return float(np.count_nonzero(is_green_or_blue | is_red | is_black) / red.size)
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from openslide import OpenSlideError
 
-from hpc_assets.slides.grid import Grid, coarsest_level, cut, lay_grid, read_block
+from hpc_assets.slides.grid import Block, Grid, coarsest_level, lay_grid, read_block
 from hpc_assets.slides.header import BadSlideError, open_slide
 from hpc_assets.slides.quality import tissue_mask
 from hpc_assets.slides.stain import Pixels
@@ -42,8 +42,8 @@ class Tiler:
         kept = 0
         try:
             candidates = self._find_candidates()
-            for block in self.grid.blocks(self._slide.level_downsamples[self.level]):
-                for tile in self._tiles_of(block, candidates):
+            for part in self.grid.blocks(self._slide.level_downsamples[self.level]):
+                for tile in self._tiles_of(part, candidates):
                     kept += 1
                     yield tile
         finally:
@@ -62,47 +62,45 @@ class Tiler:
         level = coarsest_level(downsamples, grid.size / _OVERVIEW_PX_PER_TILE)
         if level <= self.level:
             return candidates
-        # In the overview, thin tissue is averaged with glass: paler and less colourful.
-        luma, chroma = (settings.background_luma + 255) // 2, settings.min_chroma // 2
-        for block in grid.blocks(downsamples[level]):
-            if (pixels := self._read(block, level)) is not None:
-                mask = tissue_mask(pixels, luma, chroma).astype(np.float32)
-                shape = (len(block.columns), len(block.rows))
+        # In the overview, the least tissue that is kept may be averaged evenly with glass.
+        least = 1 - settings.max_background
+        luma = 255 - int(least * (255 - settings.background_luma))
+        chroma = int(least * settings.min_chroma)
+        for part in grid.blocks(downsamples[level]):
+            if block := self._read(part, level):
+                mask = tissue_mask(block.pixels, luma, chroma).astype(np.float32)
+                shape = (len(part.columns), len(part.rows))
                 tissue = cv2.resize(mask, shape, interpolation=cv2.INTER_AREA)
-                candidates[np.ix_(block.rows, block.columns)] = (
-                    tissue >= (1 - settings.max_background) / 4
-                )
+                candidates[np.ix_(part.rows, part.columns)] = tissue >= least / 4
         return candidates
 
-    def _tiles_of(self, block: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
-        found = np.argwhere(candidates[np.ix_(block.rows, block.columns)])
+    def _tiles_of(self, part: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
+        found = np.argwhere(candidates[np.ix_(part.rows, part.columns)])
         if not len(found):
             return
-        found += (block.rows.start, block.columns.start)
+        found += (part.rows.start, part.columns.start)
         first, last = found.min(axis=0), found.max(axis=0) + 1
-        block = block.part(range(first[0], last[0]), range(first[1], last[1]))
-        pixels = self._read(block, self.level)
-        if pixels is not None:
-            tiles = (self._tile(pixels, block, row, column) for row, column in found.tolist())
+        part = self.grid.part(range(first[0], last[0]), range(first[1], last[1]))
+        if block := self._read(part, self.level):
+            tiles = (self._tile(block, row, column) for row, column in found.tolist())
             yield from (tile for tile in tiles if tile.background <= self._settings.max_background)
         elif len(found) == 1:
             self.unreadable += 1
         else:
             for row, column in found.tolist():
-                alone = block.part(range(row, row + 1), range(column, column + 1))
-                yield from self._tiles_of(alone, candidates)
+                yield from self._tiles_of(part.only(row, column), candidates)
 
-    def _tile(self, pixels: Pixels, block: Grid, row: int, column: int) -> Tile:
-        settings = self._settings
-        tile = cut(pixels, block, row, column, settings.tile_px)
-        tissue = tissue_mask(tile, settings.background_luma, settings.min_chroma)
-        background = 1 - np.count_nonzero(tissue) / tissue.size
-        tile_id = row * len(self.grid.columns) + column
-        return Tile(tile_id, *block.position(row, column), block.size, background, tile)
+    def _tile(self, block: Block, row: int, column: int) -> Tile:
+        grid, settings = self.grid, self._settings
+        pixels = block.cut(row, column, settings.tile_px)
+        tissue = tissue_mask(pixels, settings.background_luma, settings.min_chroma)
+        background = 1 - int(np.count_nonzero(tissue)) / tissue.size
+        tile_id = row * len(grid.columns) + column
+        return Tile(tile_id, *grid.position(row, column), grid.size, background, pixels)
 
-    def _read(self, block: Grid, level: int) -> Pixels | None:
+    def _read(self, part: Grid, level: int) -> Block | None:
         try:
-            return read_block(self._slide, block, level)
+            return read_block(self._slide, part, level)
         except OpenSlideError:
             # After one error, an OpenSlide handle fails every call.
             self._slide.close()

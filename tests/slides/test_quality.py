@@ -1,0 +1,67 @@
+import cv2
+import numpy as np
+import pytest
+
+from hpc_assets.slides.quality import blur_score, pen_score, tissue_mask
+
+TISSUES = ["complex", "debris", "lymphocytes", "mucosa", "stroma", "tumour"]
+
+
+def tissue_share(rgb):
+    return tissue_mask(rgb, background_luma=230, min_chroma=8).mean()
+
+
+@pytest.fixture
+def artefact(data):
+    return lambda name: cv2.imread(str(data(f"tiles/artefacts/{name}.png")), cv2.IMREAD_COLOR_RGB)
+
+
+def test_blur_rises_with_defocus_and_ignores_contrast(tissue):
+    sharp = tissue(64, 64, grain=2)
+    scores = [blur_score(cv2.GaussianBlur(sharp, (0, 0), sigma)) for sigma in (0.3, 1, 2, 4)]
+    assert all(np.diff([0, *scores, 1]) > 0)
+    assert blur_score(sharp // 3 + 150) == pytest.approx(blur_score(sharp), abs=0.01)
+    assert blur_score(np.zeros_like(sharp)) == 1
+
+
+@pytest.mark.parametrize(
+    "ink",
+    [(50, 160, 130), (30, 70, 170), (200, 18, 18), (25, 25, 28)],
+    ids=["green", "blue", "red", "black"],
+)
+def test_pen_is_the_share_of_inked_pixels(tissue, ink):
+    rgb = tissue(64, 64)
+    rgb[:16] = ink
+    assert pen_score(rgb) == 0.25
+
+
+@pytest.mark.parametrize("name", TISSUES)
+def test_real_tissue_is_tissue_with_little_ink(real_tiles, name):
+    tiles = real_tiles(name, 100)
+    assert np.mean([tissue_share(tile) > 0.5 for tile in tiles]) > 0.95
+    assert max(map(pen_score, tiles)) < 0.1
+
+
+@pytest.mark.parametrize("name", TISSUES)
+def test_real_tiles_score_apart_from_their_blurred_copies(real_tiles, name):
+    tiles = real_tiles(name)
+    assert max(map(blur_score, tiles)) < 0.8
+    assert min(blur_score(cv2.GaussianBlur(tile, (0, 0), 3)) for tile in tiles) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [
+        ("no-tissue-green-pen", 0.7),
+        ("medium-nuclei-score-green-pen-level1", 0.4),
+        ("tcga-red-pen", 0.1),
+    ],
+)
+def test_real_ink_is_found(artefact, name, least):
+    assert pen_score(artefact(name)) > least
+
+
+def test_real_glass_and_a_coverslips_edge_are_neither_tissue_nor_ink(artefact, real_tiles):
+    tiles = [artefact("almost-white-1"), artefact("no-tissue-line"), *real_tiles("empty")]
+    assert max(map(tissue_share, tiles)) < 0.2
+    assert max(map(pen_score, tiles)) < 0.01

@@ -1,18 +1,29 @@
-"""Per-slide work in worker processes, so that a native crash or a hang costs one slide."""
+"""Per-slide work in worker processes, so that a native crash or a hang costs one slide.
 
+Each worker has a pipe of its own and one item at a time, so the item that killed it is always
+known. A pool with a shared queue cannot tell, and breaks as a whole.
+"""
+
+import math
 import multiprocessing
 import os
 import signal
 import threading
+import time
+import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import as_completed
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from multiprocessing.connection import Connection, wait
+from typing import Generic, TypeVar
 
-from pebble import ProcessExpired, ProcessPool
+from hpc_assets.errors import StudyError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_SECONDS_BETWEEN_CHECKS = 0.2
 
 
 @dataclass(frozen=True)
@@ -39,36 +50,93 @@ def map_isolated(
 def _attempt(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int, time_limit_s: float
 ) -> Iterator[tuple[Item, Result | Lost]]:
-    if not items:
-        return
-    # Forking a process that has run torch, Polars or gRPC threads can deadlock.
-    pool = ProcessPool(
-        min(workers, len(items)),
-        initializer=_follow_parent,
-        context=multiprocessing.get_context("spawn"),
-    )
+    waiting = deque(items)
+    busy: list[_Worker[Item, Result]] = []
     try:
-        futures = {pool.schedule(work, [item], timeout=time_limit_s): item for item in items}
-        for future in as_completed(futures):
-            result: Result | Lost
-            try:
-                result = future.result()
-            except ProcessExpired as error:
-                result = Lost(f"the slide reader crashed (exit code {error.exitcode})")
-            except TimeoutError:
-                result = Lost(f"reading passed compute.slide_time_limit_s ({time_limit_s:g} s)")
-            yield futures.pop(future), result
+        while waiting or busy:
+            while waiting and len(busy) < workers:
+                busy.append(_Worker(work, time_limit_s))
+                busy[-1].give(waiting.popleft())
+            wait([worker.pipe for worker in busy], _SECONDS_BETWEEN_CHECKS)
+            for worker in list(busy):
+                if not (finished := worker.collect()):
+                    continue
+                if waiting and not isinstance(finished[1], Lost):
+                    worker.give(waiting.popleft())
+                else:
+                    worker.stop()
+                    busy.remove(worker)
+                yield finished
     finally:
-        pool.stop()
-        pool.join()
+        for worker in busy:
+            worker.stop()
 
 
-def _follow_parent() -> None:
-    """End this worker when its parent is killed, which would otherwise leave it waiting."""
+class _Worker(Generic[Item, Result]):
+    def __init__(self, work: Callable[[Item], Result], time_limit_s: float) -> None:
+        # Forking a process that has run torch, Polars or gRPC threads can deadlock.
+        context = multiprocessing.get_context("spawn")
+        self.pipe, far_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(work, far_end), daemon=True)
+        with far_end:
+            self._process.start()
+        self._time_limit_s, self._has_started = time_limit_s, False
 
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os.kill(os.getpid(), signal.SIGTERM)
+    def give(self, item: Item) -> None:
+        # The clock starts when the worker does, so that imports do not count against a slide.
+        self._item, self._deadline = item, math.inf
+        with suppress(ConnectionError):  # `collect` reports the death.
+            self.pipe.send(item)
 
-    threading.Thread(target=watch, daemon=True).start()
+    def collect(self) -> tuple[Item, Result | Lost] | None:
+        """The item and its outcome, or None while the work goes on."""
+        while self.pipe.poll():
+            try:
+                state, value = self.pipe.recv()
+            except (EOFError, OSError):
+                return self._item, self._explain_death()
+            if state == "raised":
+                raise value
+            if state == "returned":
+                return self._item, value
+            self._has_started, self._deadline = True, time.monotonic() + self._time_limit_s
+        if time.monotonic() < self._deadline:
+            return None
+        reason = f"reading passed compute.slide_time_limit_s ({self._time_limit_s:g} s)"
+        return self._item, Lost(reason)
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+    def _explain_death(self) -> Lost:
+        self._process.join()
+        if not self._has_started:
+            raise StudyError(
+                f"A worker process could not start (exit code {self._process.exitcode}). "
+                "See its error above; if there is none, lower compute.workers to save memory."
+            )
+        return Lost(f"the slide reader crashed (exit code {self._process.exitcode})")
+
+
+def _serve(work: Callable[[Item], object], pipe: Connection) -> None:
+    # Ctrl-C reaches every process of the terminal. The parent answers it by stopping its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            item = pipe.recv()
+            pipe.send(("started", None))
+            try:
+                pipe.send(("returned", work(item)))
+            except Exception as error:
+                error.add_note(f"In the worker:\n{traceback.format_exc()}")
+                pipe.send(("raised", error))
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot stop a worker that hangs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

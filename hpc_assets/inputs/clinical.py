@@ -45,7 +45,6 @@ def read_clinical(source: TableSource) -> Clinical:
     }
     problems = [
         *table.problems,
-        *_filtered(table),
         *_alike_ids(table, ids),
         *_unrecognised(table, ids, values),
         *outcome_problems,
@@ -70,12 +69,6 @@ def _patients(table: Table, ids: list[str], values: Mapping[str, Sequence[object
         dtype = pl.Float64 if name == "age" else pl.String
         columns.append(pl.Series(name, [known.get(patient) for patient in patients], dtype))
     return pl.DataFrame(columns)
-
-
-def _filtered(table: Table) -> list[Problem]:
-    kept, removed = len(table.row_numbers), table.rows_filtered
-    message = f"`where` kept {kept:,} rows and left out {removed:,}."
-    return [Problem(str(table.path), message)] if removed else []
 
 
 def _alike_ids(table: Table, ids: list[str]) -> list[Problem]:

@@ -12,7 +12,6 @@ from hpc_assets.inputs.header import SEARCHED_ROWS, Columns, choose_header
 from hpc_assets.study.model import TableSource
 
 SEPARATORS = "\t,;|"
-MAX_HEADER_CHARACTERS = 200_000
 Row = tuple[int, list[str]]
 """A row's number as an editor shows it, and its cells."""
 
@@ -25,6 +24,7 @@ def read_delimited(
     line_count = max(text.count("\n"), text.count("\r"))
     limits.check_shape(source.path, line_count, 1)
     lines = io.StringIO(text, newline="").readlines()
+    limits.check_line_length(source.path, max(map(len, lines), default=0))
     (start, separator), header = choose_header(source, columns, _possible_headers(lines))
     limits.check_shape(source.path, line_count, len(header))
     below_header = islice(_parse(source.path, lines, start, separator), 1, None)
@@ -44,8 +44,6 @@ def _decode(path: Path, content: bytes) -> str:
 
 def _possible_headers(lines: list[str]) -> Iterator[tuple[tuple[int, str], list[str]]]:
     for start, line in enumerate(lines[:SEARCHED_ROWS]):
-        if len(line) > MAX_HEADER_CHARACTERS:
-            return
         for separator in SEPARATORS:
             # Parsing afresh from each line keeps a quote in a title from hiding the header.
             below = lines[start : start + SEARCHED_ROWS]

@@ -7,6 +7,7 @@ from hpc_assets.errors import StudyError
 MAX_BYTES = 200_000_000
 MAX_ROWS = 500_000
 MAX_CELLS = 20_000_000
+MAX_LINE_CHARACTERS = 100_000
 
 
 def check_bytes(path: Path, count: int) -> None:
@@ -14,6 +15,14 @@ def check_bytes(path: Path, count: int) -> None:
         raise StudyError(
             f"{path} holds over {MAX_BYTES:,} bytes, the limit for a table once unpacked. "
             "Check that it is the right file, or keep only the rows and columns of this study."
+        )
+
+
+def check_line_length(path: Path, length: int) -> None:
+    if length > MAX_LINE_CHARACTERS:
+        raise StudyError(
+            f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters, the limit for a "
+            "table. Check that it is the right file, or keep only the columns of this study."
         )
 
 

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from hpc_assets.errors import Problem
 from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.numbers import read_numbers
@@ -16,9 +17,14 @@ SCHEMA = pl.Schema(
 )
 
 
-def read_manifest(source: TableSource) -> pl.DataFrame:
-    """One row for each slide id as written, sorted. Matching deals with folders and suffixes."""
+def read_manifest(source: TableSource, *, problems: list[Problem] | None = None) -> pl.DataFrame:
+    """One row for each slide id as written, sorted. Matching deals with folders and suffixes.
+
+    What `where` removed is added to `problems`, if that is given.
+    """
     table = read_table(source, COLUMNS)
+    if problems is not None:
+        problems += table.problems
     ids = table.ids("slide_id")
     patients = _patients(table, ids)
     sites = table.by_id(ids, "site", one_spelling(table.column("site")))

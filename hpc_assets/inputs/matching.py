@@ -14,7 +14,7 @@ from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.slide_names import slide_id_in
 from hpc_assets.inputs.spelling import folded, listed, one_spelling
 
-SCHEMA = pl.Schema({**manifests.SCHEMA, "exclusion": pl.String})
+SCHEMA = pl.Schema([*manifests.SCHEMA.items(), ("exclusion", pl.String)])
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ def match_slides(
     patients: pl.DataFrame | None,
     frozen_sections: bool,
 ) -> Matching:
+    problems: list[Problem] = []
     if manifest is None:
-        slides, problems = [_Slide(name, _patient_in(name) or name) for name in slide_ids], []
+        slides = [_Slide(name, _patient_in(name) or name) for name in slide_ids]
     else:
         slides, problems = _through_manifest(slide_ids, manifest)
     sites = {} if patients is None else dict(patients.select("patient_id", "site").iter_rows())

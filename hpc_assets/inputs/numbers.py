@@ -19,7 +19,7 @@ def read_numbers(table: Table, name: str, *, may_reach_thousands: bool) -> list[
     """None where a cell is missing or is not a number.
 
     `1,234` and `1.234` have two readings, and follow the decimal mark that the column's other
-    cells show. Failing that, only `1.234` is accepted, and only if 1234 makes no sense.
+    cells show. Where 1234 makes no sense it is never the reading, and `1.234` needs no proof.
     """
     texts = table.column(name)
     readings = {text: _readings(text) for text in set(texts) if text is not None}
@@ -29,7 +29,7 @@ def read_numbers(table: Table, name: str, *, may_reach_thousands: bool) -> list[
         found = {} if text is None else readings[text]
         if len(set(found.values())) < 2:
             numbers.append(next(iter(found.values()), None))
-        elif len(marks) == 1:
+        elif len(marks) == 1 and (may_reach_thousands or min(marks) in str(text)):
             numbers.append(found[min(marks)])
         elif "." in str(text) and not may_reach_thousands:
             numbers.append(found["."])

@@ -33,9 +33,8 @@ class Table:
     cells: dict[str, list[str | None]]
     """Text by our column name. A missing value is None."""
     row_numbers: list[int]
-    rows_filtered: int
-    """How many rows `where` removed."""
     problems: list[Problem]
+    """What `where` removed, and what it did not find."""
 
     def column(self, name: str) -> list[str | None]:
         return self.cells.get(name) or [None] * len(self.row_numbers)
@@ -83,8 +82,7 @@ def read_table(source: TableSource, columns: Columns) -> Table:
         for title, values in source.where.items()
     ]
     needed = {*positions.values(), *(condition.position for condition in conditions)}
-    filled = _filled_rows(header, rows, needed)
-    kept, problems = _apply(source.path, conditions, filled)
+    kept, problems = _apply(source.path, conditions, _filled_rows(header, rows, needed))
     kept = {
         number: row
         for number, row in kept.items()
@@ -100,7 +98,6 @@ def read_table(source: TableSource, columns: Columns) -> Table:
             for name, position in positions.items()
         },
         row_numbers=list(kept),
-        rows_filtered=len(filled) - len(kept) if conditions else 0,
         problems=problems,
     )
 
@@ -139,7 +136,7 @@ def _filled_rows(header: list[str], rows: Iterable[Row], needed: set[int]) -> _R
 
 
 def _apply(path: Path, conditions: list[_Condition], rows: _Rows) -> tuple[_Rows, list[Problem]]:
-    problems = []
+    problems, total = [], len(rows)
     for condition in conditions if rows else []:
         found = {row[condition.position] for row in rows.values()}
         wanted = set(map(folded, condition.values))
@@ -154,6 +151,9 @@ def _apply(path: Path, conditions: list[_Condition], rows: _Rows) -> tuple[_Rows
                 raise StudyError(f"{path}: {message}")
             problems.append(Problem(str(path), message))
         rows = {number: row for number, row in rows.items() if row[condition.position] in matching}
+    if len(rows) < total:
+        message = f"`where` kept {len(rows):,} of {total:,} rows, and the others are not read."
+        problems.append(Problem(str(path), message))
     return rows, problems
 
 

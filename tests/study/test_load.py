@@ -1,0 +1,107 @@
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+from hpc_assets.errors import StudyError
+from hpc_assets.study.load import MAX_BYTES, load_study, study_path
+
+LEAST = "discovery: a\ncohorts:\n  a:\n    slides: scans\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(content):
+        path = tmp_path / "study.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_study(path)
+
+    return write_and_load
+
+
+def test_the_least_study_has_the_papers_values(load):
+    study = load(LEAST)
+    assert (study.preset, study.tiling.tile_px, study.tiling.mpp) == ("paper", 224, 1.0)
+    assert study.fold_names == ["0", "1", "2", "3", "4", "all"]
+    assert study.unused_keys() == []
+
+
+def test_the_template_loads(load):
+    study = load(files("hpc_assets.study").joinpath("template.yaml").read_bytes())
+    assert list(study.cohorts) == [study.discovery]
+
+
+def test_a_setting_overrides_only_itself_in_a_preset(load):
+    study = load(LEAST + "preset: small\ntiling: {mpp: 4}\n")
+    assert (study.tiling.mpp, study.tiling.tile_px, study.encoder.network) == (4, 64, "small")
+
+
+def test_paths_are_relative_to_the_study(load, tmp_path):
+    study = load(LEAST + "    manifest: m.csv\n    clinical: {path: /data/c.csv}\n")
+    cohort = study.cohorts["a"]
+    assert (cohort.slides, cohort.manifest.path) == (tmp_path / "scans", tmp_path / "m.csv")
+    assert cohort.clinical.path == Path("/data/c.csv")
+    assert study.lake == tmp_path.resolve() / "lake"
+
+
+def test_names_stay_text(load):
+    study = load(
+        "discovery: 007\n"
+        "cohorts: {007: {slides: s, clinical: {path: c, sheet: 2024, where: {arm: [no, 01]}}}}\n"
+        "survival: {endpoint: PFI, validation_arms: [no]}\n"
+    )
+    clinical = study.cohorts["007"].clinical
+    assert (clinical.sheet, clinical.where) == ("2024", {"arm": ("no", "01")})
+    assert (study.survival.endpoint, study.survival.validation_arms) == ("pfi", ("no",))
+
+
+def test_a_file_saved_on_windows(load):
+    assert load("\ufeff" + LEAST.replace("\n", "\r\n")) == load(LEAST)
+
+
+def test_an_empty_section_means_its_defaults(load):
+    assert load(LEAST + "preset: small\ntiling:\n").tiling.tile_px == 64
+
+
+def test_keys_without_an_analysis_are_named(load):
+    study = load(LEAST + "    immune: i.csv\ngene_sets: h.gmt\n")
+    assert study.unused_keys() == ["gene_sets", "cohorts.a.immune"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (LEAST + "tilling: {mpp: 1}\n", "tilling: unknown key; did you mean 'tiling'"),
+        (LEAST + "    clinicl: c.csv\n", "cohorts.a.clinicl: unknown key; .* 'clinical'"),
+        (LEAST + "manifest: m.csv\n", "manifest: this key belongs in another section"),
+        (LEAST + "    slides: other\n", "'slides' is set twice"),
+        (LEAST + "preset: tiny\n", "preset: .*'paper' or 'small'"),
+        (LEAST + "tiling: {mpp: 0}\n", "tiling.mpp"),
+        (LEAST + "preset: small\ntiling: 3\n", "tiling: "),
+        (LEAST + "survival: {validation_arms: control}\n", "should be a list"),
+        (LEAST.replace("discovery: a", "discovery: b"), "must be one of: a"),
+        (LEAST.replace("  a:", "  a|b:"), "a name takes up to 64"),
+        ("cohorts: {a: {slides: s}}\n", "discovery: Field required"),
+        ("discovery: [a\n", "not valid YAML"),
+        ("discovery: Zürich\n".encode("cp1252"), "not valid YAML"),
+        ("# nothing\n", "holds no settings"),
+        pytest.param("#" * (MAX_BYTES + 1), "is over 1,000,000 bytes", id="too large"),
+    ],
+)
+def test_faults_are_named(load, content, message):
+    with pytest.raises(StudyError, match=message):
+        load(content)
+
+
+def test_a_missing_study_says_how_to_get_one(tmp_path):
+    with pytest.raises(StudyError, match="hpc init"):
+        load_study(tmp_path / "study.yaml")
+
+
+def test_the_study_is_the_given_one_then_the_environments_then_the_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HPC_STUDY", raising=False)
+    assert study_path() == Path.cwd() / "study.yaml"
+    monkeypatch.setenv("HPC_STUDY", "other.yaml")
+    assert study_path() == Path.cwd() / "other.yaml"
+    assert study_path(tmp_path) == tmp_path / "study.yaml"

@@ -97,8 +97,8 @@ def _aligned(path: Path, header: list[str], rows: Iterator[Row], separator: str)
         if not fits or len(cells) != len(first[1]):
             row, odd = first if len(cells) == len(header) else (number, cells)
             raise StudyError(
-                f"{path}, row {row}: {len(odd)} cells, but the header has {len(header)}, so "
-                "values may be in the wrong columns. Give every row a cell for each column, "
+                f"{path}, row {row}: the header has {len(header)} cells and this row {len(odd)}, "
+                "so values may be in the wrong columns. Give every row a cell for each column, "
                 f"quote cells that contain {separator!r}, and delete notes below the table."
             )
         yield number, cells

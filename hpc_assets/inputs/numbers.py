@@ -6,6 +6,8 @@ import re
 from hpc_assets.inputs.spelling import quoted
 from hpc_assets.inputs.table import Table
 
+# The minus sign, and the full-width signs of East Asian keyboards.
+_ASCII_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")
 _NOTATIONS = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}\s'\u2019]\d{{3}})+)(?:[{mark}]\d*)?"
@@ -46,7 +48,7 @@ def read_numbers(table: Table, name: str, *, may_reach_thousands: bool) -> list[
 
 def _readings(text: str) -> dict[str, float]:
     """The value under each decimal mark that gives a number."""
-    text = text.replace("\N{MINUS SIGN}", "-")
+    text = text.translate(_ASCII_SIGNS)
     values = {
         mark: float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(",", "."))
         for mark, notation in _NOTATIONS.items()

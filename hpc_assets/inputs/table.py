@@ -22,7 +22,7 @@ _MISSING = re.compile(
     | \#(n/a|div/0!|value!|ref!|name\?|num!|null!|spill!|calc!)""",
     re.IGNORECASE | re.VERBOSE,
 )
-_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
+_INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")
 
 
 @dataclass(frozen=True)

@@ -16,18 +16,22 @@ _STAGE = re.compile(r"(?:stage[ _-]?)?(iv|i{1,3}|[1-4])(?:[.,]0+| ?[a-c][1-3]?)?
 
 
 def event_of(text: str) -> bool | None:
-    coded = _CODED_EVENT.fullmatch(folded(text))
+    coded = _CODED_EVENT.fullmatch(_word(text))
     if not coded:
-        return _EVENTS.get(folded(text))
+        return _EVENTS.get(_word(text))
     happened = coded[1] == "1"
     # In `1:DECEASED` the digit decides, unless its label says the opposite.
     return happened if _EVENTS.get(coded[2], happened) == happened else None
 
 
 def sex_of(text: str) -> str | None:
-    return _SEXES.get(folded(text))
+    return _SEXES.get(_word(text))
 
 
 def stage_of(text: str) -> str | None:
-    stage = _STAGE.fullmatch(folded(text))
+    stage = _STAGE.fullmatch(_word(text))
     return _STAGES.get(stage[1], stage[1].upper()) if stage else None
+
+
+def _word(text: str) -> str:
+    return folded(text).removesuffix(".")

@@ -46,7 +46,7 @@ def test_absent_columns_are_typed(table):
     assert "no outcomes" in clinical.problems[0].message
 
 
-@pytest.mark.parametrize("text", ["Stage IIA", "stage iia", "2", "2.0", "2b", "II", "STAGE_II B"])
+@pytest.mark.parametrize("text", ["Stage IIA", "stage iia", "2", "2.0", "2b", "II.", "STAGE_II B"])
 def test_spellings_of_one_stage(table, text):
     assert read_clinical(table(f"patient_id,stage\na,{text}\n")).patients["stage"][0] == "II"
 
@@ -68,6 +68,7 @@ def test_an_unrecognised_value_is_missing_and_reported(table, column, text):
         (["12.5", "1,234", "1.234"], [12.5, 1234, 1.234]),
         (["1.234,5", "1,234.5"], [1234.5, 1234.5]),
         (["1 234", "1\u202f234", "1'234", "1.5E+03", "+7"], [1234, 1234, 1234, 1500, 7]),
+        (["\uff11\uff12\uff0e\uff15"], [12.5]),
         (["0,499", "1234,567"], [0.499, 1234.567]),
     ],
 )

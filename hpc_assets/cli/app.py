@@ -1,0 +1,148 @@
+"""The commands and their options. Each imports what it needs, so that the others start quickly."""
+
+import logging
+import os
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hpc_assets.bundled import STUDY_TEMPLATE
+from hpc_assets.errors import StudyError
+from hpc_assets.progress import log
+from hpc_assets.study.load import load_study, study_path
+
+if TYPE_CHECKING:
+    from hpc_assets.lake.graph import Graph
+    from hpc_assets.lake.store import Lake
+
+app = typer.Typer(
+    help="From H&E slides to phenotype clusters and survival scores. For research use only.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+StudyOption = Annotated[
+    Path | None,
+    typer.Option("--study", metavar="PATH", help="By default HPC_STUDY, then ./study.yaml."),
+]
+
+
+class Format(StrEnum):
+    table = "table"
+    csv = "csv"
+    json = "json"
+
+
+@app.command()
+def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo")) -> None:
+    """Draw a small synthetic study, and run it."""
+    from hpc_assets.demo.folder import demo_study
+
+    path = demo_study(folder.absolute())
+    run(path)
+    option = f"--study {shlex.quote(os.path.relpath(path))}"
+    print(f"\nNext:\n  hpc sql top_hpcs {option}\n  hpc ui {option}")
+
+
+@app.command()
+def init(study: StudyOption = None) -> None:
+    """Write a commented study.yaml."""
+    path = study_path(study)
+    if path.exists():
+        raise StudyError(f"{path} exists, and is left as it is. Name another file with --study.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(STUDY_TEMPLATE.read_bytes())
+    print(f"Wrote {path}. Point it at your slides and tables, then run `hpc check`.")
+
+
+@app.command()
+def check(study: StudyOption = None) -> None:
+    """Read all tables and slide headers, and list every problem."""
+    from hpc_assets.cli.check import check_inputs
+
+    check_inputs(*_open(study))
+
+
+@app.command()
+def run(
+    study: StudyOption = None,
+    refit: Annotated[
+        bool, typer.Option("--refit", help="Pin today's discovery cohort, and fit on it.")
+    ] = False,
+    select: Annotated[
+        list[str] | None, typer.Option(metavar="ASSET", help="Only this asset and what it needs.")
+    ] = None,
+) -> None:
+    """Materialise all that is missing or out of date."""
+    lake, graph = _open(study)
+    steps = graph.with_upstream(select or graph.steps)
+    if refit and graph.steps["training_set"] not in steps:
+        raise StudyError("--refit pins training_set, which --select leaves out. Drop one of them.")
+
+    from hpc_assets.cli.summary import print_run
+    from hpc_assets.defs.instance import open_instance
+    from hpc_assets.defs.walk import walk
+
+    with open_instance(lake) as instance:
+        computed = walk(instance, lake, graph, steps, refit)
+    print_run(lake, graph, steps, computed)
+
+
+@app.command()
+def ui(study: StudyOption = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 3000) -> None:
+    """Start Dagster's UI and daemon on 127.0.0.1."""
+    from hpc_assets.defs.instance import dagster_home, open_instance
+
+    lake, _ = _open(study)
+    open_instance(lake).dispose()
+    home = dagster_home(lake)
+    os.environ.update(
+        HPC_STUDY=str(study_path(study)), DAGSTER_HOME=str(home), DAGSTER_DISABLE_TELEMETRY="1"
+    )
+    # Dagster would read a .env or dagster.yaml in the user's folder.
+    os.chdir(home)
+    command = ["-m", "dagster", "dev", "-m", "hpc_assets.definitions", "-h", "127.0.0.1"]
+    os.execv(sys.executable, [sys.executable, *command, "-p", str(port)])
+
+
+@app.command()
+def sql(
+    query: Annotated[str | None, typer.Argument(metavar="[QUERY-or-NAME]")] = None,
+    study: StudyOption = None,
+    output: Annotated[Format, typer.Option("--format")] = Format.table,
+) -> None:
+    """Query the catalog, or run a ready query. Without either, list the ready queries."""
+    from hpc_assets.cli.query import list_ready_queries, print_query
+
+    if query is None:
+        list_ready_queries()
+    else:
+        print_query(*_open(study), query, output.value)
+
+
+def _open(study: Path | None) -> tuple["Lake", "Graph"]:
+    from hpc_assets.lake.graph import Graph
+    from hpc_assets.lake.store import Lake
+    from hpc_assets.pipeline.steps import STEPS
+
+    graph = Graph(load_study(study_path(study)), STEPS)
+    return Lake(graph.study.lake), graph
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="hpc")
+    except StudyError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Check the path, its rights and the free disk space.")

@@ -1,0 +1,54 @@
+"""`hpc sql`."""
+
+import difflib
+from pathlib import Path
+
+import duckdb
+
+from hpc_assets.bundled import SQL
+from hpc_assets.cli.formats import WRITERS
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.catalog import publish, published
+from hpc_assets.lake.duck import connect
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.store import Lake
+
+
+def ready_queries() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SQL.glob("*.sql"))}
+
+
+def list_ready_queries() -> None:
+    for name, path in ready_queries().items():
+        print(f"{name:<24}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('-- ')}")
+
+
+def print_query(lake: Lake, graph: Graph, query: str, output: str) -> None:
+    if not any(map(lake.head, graph.all_addresses())):
+        raise StudyError(f"The lake {lake.root} is empty. Run `hpc check` or `hpc run` first.")
+    if not lake.catalog.exists() or published(lake).root != str(lake.root):
+        publish(lake, graph)
+    try:
+        with connect(lake.catalog, read_only=True) as db:
+            result = db.execute(_text(query))
+            names = [column[0] for column in result.description]
+            batches = iter(lambda: result.fetchmany(2048), [])
+            WRITERS[output](names, (row for batch in batches for row in batch))
+    except duckdb.IOException as error:
+        raise StudyError(
+            f"{error}\nIf another program has {lake.catalog} open, open it read-only there. "
+            "If files are gone from the lake, `hpc run` restores them."
+        ) from error
+    except duckdb.Error as error:
+        raise StudyError(f"{error}\n`hpc sql 'SHOW TABLES'` lists the tables.") from error
+
+
+def _text(query: str) -> str:
+    ready, name = ready_queries(), query.strip().lower().removesuffix(".sql")
+    if name in ready:
+        return ready[name].read_text(encoding="utf-8")
+    if not name or name.isidentifier():
+        nearest = difflib.get_close_matches(name, ready, n=1)
+        hint = f"Did you mean '{nearest[0]}'?" if nearest else f"For a table, use 'FROM {name}'."
+        raise StudyError(f"There is no ready query '{query}'. {hint} `hpc sql` lists them.")
+    return query

@@ -1,0 +1,60 @@
+"""What `hpc run` and `hpc check` print at the end."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from hpc_assets.cli.query import print_query
+from hpc_assets.errors import Problem
+from hpc_assets.lake.catalog import published
+from hpc_assets.lake.commit import Address, Commit
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.step import Step
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.risk import EVALUATION
+from hpc_assets.study.model import Study
+
+
+def print_header(study: Study) -> None:
+    if study.synthetic:
+        print("This study is synthetic: its figures say nothing about real patients.")
+    if unused := study.unused_keys():
+        print(f"This version does not analyse: {', '.join(unused)}.")
+
+
+def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequence[Address]) -> None:
+    addresses = [address for step in steps for address in graph.addresses(step)]
+    commits = list(filter(None, map(lake.head, addresses)))
+    print(f"\nComputed {len(computed)} of {len(addresses)} partitions; the rest were up to date.")
+    print_header(graph.study)
+    print()
+    print_query(lake, graph, "cohorts", "table")
+    if any(EVALUATION.name in c.tables and c.tables[EVALUATION.name].rows for c in commits):
+        print()
+        print_query(lake, graph, "c_index", "table")
+        print("A `selection` score chose the model, and so is optimistic.")
+    print_problems(lake, commits, most=5)
+    print(f"\nThe results are in {lake.catalog}")
+
+
+def print_problems(
+    lake: Lake,
+    commits: Sequence[Commit],
+    most: int | None,
+    extra: Mapping[str, Iterable[Problem]] | None = None,
+) -> None:
+    by_check: dict[str, dict[Problem, None]] = defaultdict(dict)
+    for commit in commits:
+        for check, problems in commit.problems.items():
+            title = f"{check} [{commit.address.cohort}]" if commit.address.cohort else check
+            by_check[title] |= dict.fromkeys(problems)
+    by_check |= {check: dict.fromkeys(found) for check, found in (extra or {}).items()}
+    for title, found in by_check.items():
+        if found:
+            print(f"\nWarning: {title}")
+            for problem in list(found)[:most]:
+                print(f"  {problem.subject}: {problem.message}")
+            if most and len(found) > most:
+                print(f"  ... and {len(found) - most:,} more: `hpc sql problems`.")
+    served = published(lake).commits
+    if any(served.get(str(commit.address)) != commit for commit in commits):
+        print("\nThe catalog serves the earlier results until a whole `hpc run` has caught up.")

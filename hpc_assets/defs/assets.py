@@ -1,0 +1,83 @@
+"""One Dagster asset for each step."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dagster as dg
+
+from hpc_assets.defs.instance import RUN_LOCK
+from hpc_assets.defs.metadata import check_results, column_schema, describe
+from hpc_assets.defs.partitions import address_of, partitions_of
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.build import build
+from hpc_assets.lake.commit import Commit
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.step import Step, settings_of
+from hpc_assets.lake.store import Lake
+from hpc_assets.progress import log
+
+REFIT_TAG = "hpc/refit"
+LINEAGE = "lineage"
+
+
+def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
+    study, (table, *other_tables) = graph.study, step.writes
+    partitions = partitions_of(study, step)
+    also = {"also_writes": ", ".join(other.name for other in other_tables)} if other_tables else {}
+
+    @dg.asset(
+        name=step.name,
+        description=("Synthetic data. " if study.synthetic else "") + step.description,
+        group_name=step.group,
+        deps=sorted({graph.writer[read].name for read in step.reads}),
+        partitions_def=partitions,
+        code_version=digest(step.version, settings_of(study, step.settings)),
+        metadata={"dagster/column_schema": column_schema(table), "dagster/table_name": table.name}
+        | also,
+        check_specs=[
+            dg.AssetCheckSpec(name, asset=step.name, description=text, partitions_def=partitions)
+            for name, text in step.checks.items()
+        ],
+        required_resource_keys={RUN_LOCK},
+    )
+    def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
+        refit = context.run.tags.get(REFIT_TAG) == "true"
+        with reporting_to(context.log):
+            lake = Lake(study.lake)
+            built = build(lake, graph, address_of(step, context), refit)
+        return dg.MaterializeResult(
+            data_version=dg.DataVersion(built.commit.data_version),
+            metadata=describe(lake, table, built) | {LINEAGE: lineage(lake, graph, built.commit)},
+            check_results=check_results(built.commit),
+        )
+
+    return asset
+
+
+def lineage(lake: Lake, graph: Graph, commit: Commit) -> str:
+    """Changes whenever Dagster would call the materialisation stale.
+
+    Dagster compares whole assets, where the lake compares only the tables that were read.
+    """
+    sources = (lake.head(source) for source in dict.fromkeys(s for _, s in graph.sources(commit.address)))
+    return digest(commit.key, [source and source.data_version for source in sources])
+
+
+@contextmanager
+def reporting_to(run_log: logging.Logger) -> Iterator[None]:
+    """Show progress in the run's log, and a mendable error as its failure's message."""
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            run_log.log(record.levelno, record.getMessage())
+
+    log.setLevel(logging.INFO)
+    log.addHandler(handler := Forward())
+    try:
+        yield
+    except StudyError as error:
+        raise dg.Failure(str(error)) from error
+    finally:
+        log.removeHandler(handler)

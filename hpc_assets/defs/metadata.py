@@ -1,0 +1,71 @@
+"""What the UI shows of a commit. Users' text goes in tables, which are not rendered as Markdown."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import dagster as dg
+
+from hpc_assets.lake.build import Built
+from hpc_assets.lake.commit import Commit
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.store import Lake, scan
+
+_PREVIEW_ROWS = 8
+_PROBLEMS_SHOWN = 100
+
+
+def column_schema(table: Table) -> dg.TableSchema:
+    return dg.TableSchema(
+        [
+            dg.TableColumn(
+                column.name,
+                column.sql_type,
+                column.description,
+                dg.TableColumnConstraints(nullable=column.is_nullable),
+            )
+            for column in table.columns
+        ]
+    )
+
+
+def describe(lake: Lake, table: Table, built: Built) -> dict[str, Any]:
+    commit = built.commit
+    stored = commit.tables[table.name]
+    first_file = lake.paths([stored])[:1]
+    rows = scan(first_file).head(_PREVIEW_ROWS).collect().to_dicts() if first_file else []
+    return {
+        "dagster/row_count": stored.rows,
+        "preview": _table(rows, table.schema),
+        "recomputed": built.is_new,
+        "settings": dg.MetadataValue.json(commit.settings),
+        **commit.facts,
+    }
+
+
+def check_results(commit: Commit) -> list[dg.AssetCheckResult]:
+    return [
+        dg.AssetCheckResult(
+            check_name=name,
+            passed=not problems,
+            severity=dg.AssetCheckSeverity.WARN,
+            metadata={
+                "problems": len(problems),
+                "first_problems": _table(
+                    map(asdict, problems[:_PROBLEMS_SHOWN]), ("subject", "message")
+                ),
+            },
+        )
+        for name, problems in commit.problems.items()
+    ]
+
+
+def _table(rows: Iterable[Mapping[str, Any]], names: Iterable[str]) -> dg.TableMetadataValue:
+    records = [dg.TableRecord({name: _cell(value) for name, value in row.items()}) for row in rows]
+    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(n) for n in names]))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return f"[{value[0]:.3g}, ...] ({len(value)} values)"
+    return float(f"{value:.5g}") if isinstance(value, float) else value

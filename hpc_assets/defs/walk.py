@@ -1,0 +1,83 @@
+"""Materialising a study as a series of Dagster runs, since one run has one partition."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import dagster as dg
+
+from hpc_assets.defs.assets import LINEAGE, REFIT_TAG, as_asset, lineage
+from hpc_assets.defs.instance import RUN_LOCK, run_lock
+from hpc_assets.defs.partitions import partition_key
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.build import Snapshot
+from hpc_assets.lake.commit import Address
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.step import Step
+from hpc_assets.lake.store import Lake
+from hpc_assets.progress import log
+
+# Progress has its own lines, and an error is raised to the caller.
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+def walk(
+    instance: dg.DagsterInstance, lake: Lake, graph: Graph, steps: Sequence[Step], refit: bool
+) -> list[Address]:
+    """Bring `steps` up to date. Returns the partitions that had to be computed."""
+    assets = [as_asset(graph, step) for step in graph.steps.values()]
+    computed = []
+    for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
+        for addresses in zip(*map(graph.addresses, neighbours), strict=True):
+            if due := _due(instance, lake, graph, addresses):
+                names = _materialise(instance, lake, assets, due, refit)
+                computed += (address for address in due if address.asset in names)
+    return computed
+
+
+def _due(
+    instance: dg.DagsterInstance, lake: Lake, graph: Graph, addresses: Sequence[Address]
+) -> Sequence[Address]:
+    """From the first partition that the lake or Dagster lacks, since the rest may build on it."""
+    snapshot = Snapshot(lake, graph)
+    for position, address in enumerate(addresses):
+        commit = None if graph.steps[address.asset].always_runs else snapshot.current(address)
+        if commit is None or _recorded_lineage(instance, address) != lineage(lake, graph, commit):
+            return addresses[position:]
+    return ()
+
+
+def _recorded_lineage(instance: dg.DagsterInstance, address: Address) -> object:
+    key = partition_key(address)
+    wanted = dg.AssetRecordsFilter(dg.AssetKey(address.asset), asset_partitions=[key] if key else None)
+    for record in instance.fetch_materializations(wanted, limit=1).records:
+        if record.asset_materialization and LINEAGE in record.asset_materialization.metadata:
+            return record.asset_materialization.metadata[LINEAGE].value
+    return None
+
+
+def _materialise(
+    instance: dg.DagsterInstance,
+    lake: Lake,
+    assets: Sequence[dg.AssetsDefinition],
+    addresses: Sequence[Address],
+    refit: bool,
+) -> set[str]:
+    try:
+        result = dg.materialize(
+            assets,
+            selection=[address.asset for address in addresses],
+            partition_key=partition_key(addresses[0]),
+            instance=instance,
+            resources={RUN_LOCK: run_lock(lake.root)},
+            run_config=_QUIET,
+            tags={REFIT_TAG: "true"} if refit else None,
+        )
+    except dg.Failure as failure:
+        raise StudyError(failure.description) from failure
+    except dg.DagsterExecutionInterruptedError as error:
+        raise KeyboardInterrupt from error
+    if not result.success:
+        log.error(f"Dagster run {result.run_id} was stopped")
+        raise KeyboardInterrupt
+    events = (event.materialization for event in result.get_asset_materialization_events())
+    return {event.asset_key.path[0] for event in events if event.metadata["recomputed"].value}

@@ -1,0 +1,116 @@
+"""Running one partition of a step: its key, the cache, the commit and the catalog."""
+
+import shutil
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from pydantic_core import to_jsonable_python
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.catalog import publish
+from hpc_assets.lake.commit import Address, Commit
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.schema import SchemaError
+from hpc_assets.lake.step import Work, settings_of
+from hpc_assets.lake.store import Lake
+from hpc_assets.progress import log
+
+
+class Built(NamedTuple):
+    commit: Commit
+    is_new: bool
+
+
+class Snapshot:
+    """Which partitions are up to date. Each manifest is read once, so take a new one to refresh."""
+
+    def __init__(self, lake: Lake, graph: Graph) -> None:
+        self._lake, self._graph = lake, graph
+        self._current: dict[Address, Commit | None] = {}
+
+    def current(self, address: Address) -> Commit | None:
+        """The latest commit, if it and all above it follow from today's settings and inputs."""
+        if address not in self._current:
+            self._current[address] = self._look_up(address)
+        return self._current[address]
+
+    def first_stale_source(self, address: Address) -> Address | None:
+        for _, source in self._graph.sources(address):
+            if self.current(source) is None:
+                return self.first_stale_source(source) or source
+        return None
+
+    def reads(self, address: Address) -> dict[str, dict[str, str]]:
+        keys: dict[str, dict[str, str]] = defaultdict(dict)
+        for table, source in self._graph.sources(address):
+            if commit := self.current(source):
+                keys[str(source)][table.name] = commit.tables[table.name].key
+        return dict(keys)
+
+    def _look_up(self, address: Address) -> Commit | None:
+        step, head = self._graph.steps[address.asset], self._lake.head(address)
+        is_current = (
+            head is not None
+            and head.version == step.version
+            and head.settings == settings_of(self._graph.study, step.settings)
+            and self.first_stale_source(address) is None
+            and head.reads == self.reads(address)
+            and self._lake.is_intact(head)
+        )
+        return head if is_current else None
+
+
+def build(lake: Lake, graph: Graph, address: Address, refit: bool = False) -> Built:
+    """Bring one partition up to date. Nothing is committed unless the whole step succeeds."""
+    with lake.lock(graph.steps[address.asset].lock or str(address)):
+        built = _reuse_or_compute(lake, graph, address, refit)
+    publish(lake, graph)
+    return built
+
+
+def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -> Built:
+    step, snapshot = graph.steps[address.asset], Snapshot(lake, graph)
+    if stale := snapshot.first_stale_source(address):
+        raise StudyError(
+            f"{address} needs {stale}, which is missing or out of date. Materialise it and the "
+            f"assets in between first, or run `hpc run --select {address.asset}`."
+        )
+    settings, reads = settings_of(graph.study, step.settings), snapshot.reads(address)
+    key, head = digest(address, step.version, settings, reads), lake.head(address)
+    scratch = lake.root / "scratch" / key
+
+    commit = None if step.always_runs else lake.earlier(address, key)
+    is_new = commit is None or not lake.is_intact(commit)
+    if commit is None or is_new:
+        inputs = {table: [] for table in step.reads}  # type: ignore[var-annotated]
+        for table, source in graph.sources(address):
+            if upstream := snapshot.current(source):
+                inputs[table].append(upstream.tables[table.name])
+        work = Work(graph.study, lake, address, inputs, head, scratch, refit)
+        work.problems = {name: [] for name in step.checks}
+        if not step.always_runs:
+            log.info(f"Computing {address}")
+        step.compute(work)
+        if odd := set(work.tables) ^ {table.name for table in step.writes}:
+            raise SchemaError(f"{address}: tables {sorted(odd)} are missing or not declared")
+        if step.always_runs:
+            key = digest(key, to_jsonable_python([work.tables, work.problems, work.facts]))
+        commit = Commit(
+            address=address,
+            key=key,
+            version=step.version,
+            settings=settings,
+            reads=reads,
+            tables=work.tables,
+            problems=work.problems,
+            facts=work.facts,
+            committed_at=datetime.now(UTC),
+        )
+        if step.always_runs and head and head.key == key:
+            commit, is_new = head, False
+    if commit != head:
+        lake.commit(commit)
+    shutil.rmtree(scratch, ignore_errors=True)
+    return Built(commit, is_new)

@@ -1,0 +1,109 @@
+"""`catalog.duckdb`: views over explicit file lists, built aside and renamed into place."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from hpc_assets.bundled import SQL
+from hpc_assets.lake.commit import Commit, Stored
+from hpc_assets.lake.duck import connect, quote, select_files
+from hpc_assets.lake.files import digest, write_atomically
+from hpc_assets.lake.generation import next_generation
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.records import records
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Step
+from hpc_assets.lake.store import Lake, read_record, scan
+
+# So that DuckDB 1.x clients can open the file.
+_STORAGE_VERSION = "v1.0.0"
+
+
+class Published(BaseModel):
+    root: str = ""
+    fingerprint: str = ""
+    commits: dict[str, Commit] = {}
+
+
+def published(lake: Lake) -> Published:
+    return read_record(lake.root / "published.json", Published) or Published()
+
+
+def is_in_final(step: Step, table: Table) -> bool:
+    return "fold" in step.partitioned_by or "resolution" in table.key
+
+
+def publish(lake: Lake, graph: Graph) -> None:
+    with lake.lock("catalog"):
+        last = published(lake)
+        latest = filter(None, map(lake.head, graph.all_addresses()))
+        heads = {str(commit.address): commit for commit in latest if lake.is_intact(commit)}
+        before = {name: commit for name, commit in last.commits.items() if lake.is_intact(commit)}
+        served = next_generation(heads, before)
+        statements = list(_views(lake, graph, served, heads))
+        frames = records(graph.study, served, heads)
+        fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
+        if fingerprint == last.fingerprint and lake.catalog.exists():
+            return
+
+        folder = lake.root / "scratch" / "catalog"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        for table, frame in frames.items():
+            frame.write_parquet(file := folder / f"{table.name}.parquet")
+            statements.append(f"CREATE TABLE {table.name} AS {select_files(table, [file])}")
+            statements += _comments("TABLE", table.name, table)
+        with connect(folder / lake.catalog.name, storage_compatibility_version=_STORAGE_VERSION) as db:
+            db.execute(";\n".join(["BEGIN", *statements, "COMMIT"]))
+        # A client's log of writes to the old file must not be replayed onto the new one.
+        Path(f"{lake.catalog}.wal").unlink(missing_ok=True)
+        (folder / lake.catalog.name).replace(lake.catalog)
+        record = Published(root=str(lake.root), fingerprint=fingerprint, commits=served)
+        write_atomically(lake.root / "published.json", record.model_dump_json())
+        shutil.rmtree(folder)
+
+
+def _views(
+    lake: Lake, graph: Graph, served: Mapping[str, Commit], heads: Mapping[str, Commit]
+) -> Iterator[str]:
+    def select(table: Table, commits: Mapping[str, Commit], fold: str | None = None) -> str:
+        return select_files(table, lake.paths(_parts(table.name, commits, fold)))
+
+    yield from ("CREATE SCHEMA final", "CREATE SCHEMA internal")
+    resolution = _chosen_resolution(lake, served)
+    custom = {path.stem: path for path in (SQL / "catalog").glob("*.sql")}
+    # Custom views come last, since they may read any other table.
+    for table, step in sorted(graph.writer.items(), key=lambda item: item[0].name in custom):
+        query = select(table, served)
+        if table.name in custom:
+            yield f"CREATE VIEW internal.served_{table.name} AS {query}"
+            yield f"CREATE VIEW internal.latest_{table.name} AS {select(table, heads)}"
+            query = custom[table.name].read_text(encoding="utf-8")
+        yield f"CREATE VIEW {table.name} AS\n{query}"
+        yield from _comments("VIEW", table.name, table)
+        if is_in_final(step, table):
+            cut = f" WHERE resolution = {resolution}" if "resolution" in table.schema else ""
+            yield f"CREATE VIEW final.{table.name} AS FROM ({select(table, served, 'all')}){cut}"
+            yield from _comments("VIEW", f"final.{table.name}", table)
+
+
+def _parts(name: str, commits: Mapping[str, Commit], fold: str | None = None) -> list[Stored]:
+    return [
+        commit.tables[name]
+        for commit in commits.values()
+        if name in commit.tables and (fold is None or commit.address.fold in (fold, None))
+    ]
+
+
+def _chosen_resolution(lake: Lake, served: Mapping[str, Commit]) -> str:
+    """As a literal, which lets DuckDB skip the other resolutions' row groups."""
+    paths = lake.paths(_parts("chosen_model", served))
+    return f"'{scan(paths).collect()['resolution'].item()!r}'::DOUBLE" if paths else "NULL"
+
+
+def _comments(kind: str, name: str, table: Table) -> Iterator[str]:
+    yield f"COMMENT ON {kind} {name} IS {quote(table.description)}"
+    for column in table.columns:
+        yield f'COMMENT ON COLUMN {name}."{column.name}" IS {quote(column.description)}'

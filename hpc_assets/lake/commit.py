@@ -1,0 +1,56 @@
+"""The manifest of one partition of one asset."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.files import digest
+
+Fact = str | int | float
+
+
+class Address(NamedTuple):
+    asset: str
+    cohort: str | None = None
+    fold: str | None = None
+
+    @property
+    def partition(self) -> dict[str, str]:
+        given = {"cohort": self.cohort, "fold": self.fold}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def __str__(self) -> str:
+        return self.asset + (f"[{','.join(self.partition.values())}]" if self.partition else "")
+
+
+class Stored(BaseModel, frozen=True):
+    """One partition of one table. Paths are relative to the lake."""
+
+    key: str
+    rows: int
+    files: dict[str, str]
+    """Parquet files by slide. A table in one file has it under the empty name."""
+    model: str | None = None
+    """A safetensors file that belongs with the rows."""
+
+
+class Commit(BaseModel, frozen=True):
+    address: Address
+    key: str
+    version: int
+    settings: dict[str, Any]
+    reads: dict[str, dict[str, str]]
+    """Keys of the tables that were read, by address and table."""
+    tables: dict[str, Stored]
+    problems: dict[str, list[Problem]]
+    facts: dict[str, Fact]
+    committed_at: datetime
+
+    @property
+    def data_version(self) -> str:
+        return digest({name: stored.key for name, stored in self.tables.items()})
+
+    def provides(self, keys: dict[str, str]) -> bool:
+        return all(name in self.tables and self.tables[name].key == k for name, k in keys.items())

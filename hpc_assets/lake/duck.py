@@ -1,0 +1,39 @@
+"""DuckDB over the lake's files."""
+
+import glob
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import duckdb
+import polars as pl
+
+from hpc_assets.bundled import SQL
+from hpc_assets.lake.schema import Table
+
+
+def connect(path: Path | str = ":memory:", read_only: bool = False, **config: str) -> duckdb.DuckDBPyConnection:
+    # Left to itself, DuckDB downloads an extension when a query first needs one.
+    return duckdb.connect(path, read_only, {"autoinstall_known_extensions": "false", **config})
+
+
+def quote(text: str) -> str:
+    """A string literal, for views and comments, which take no parameters."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def select_files(table: Table, paths: Sequence[Path]) -> str:
+    if not paths:
+        nulls = ", ".join(f'NULL::{c.sql_type} AS "{c.name}"' for c in table.columns)
+        return f"SELECT {nulls} WHERE false"
+    # DuckDB takes every path for a pattern, and a folder named `a=b` for a column.
+    files = ", ".join(quote(glob.escape(str(path))) for path in paths)
+    return f"SELECT * FROM read_parquet([{files}], hive_partitioning = false)"
+
+
+def run_file(name: str, views: Mapping[Table, Sequence[Path]], **parameters: object) -> pl.DataFrame:
+    """Run `sql/pipeline/<name>.sql` with each table as a view of the given files."""
+    with connect() as db:
+        for table, paths in views.items():
+            db.execute(f"CREATE VIEW {table.name} AS {select_files(table, paths)}")
+        query = (SQL / "pipeline" / f"{name}.sql").read_text(encoding="utf-8")
+        return pl.DataFrame(db.sql(query, params=parameters))

@@ -1,0 +1,46 @@
+"""Steps joined by their tables and spread over a study's partitions."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.commit import Address
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Step
+from hpc_assets.study.model import Study
+
+
+class Graph:
+    def __init__(self, study: Study, steps: Sequence[Step]) -> None:
+        """`steps` are in an order in which they can run."""
+        self.study = study
+        self.steps = {step.name: step for step in steps}
+        self.writer = {table: step for step in steps for table in step.writes}
+
+    def addresses(self, step: Step) -> list[Address]:
+        cohorts = list(self.study.cohorts) if "cohort" in step.partitioned_by else [None]
+        folds = self.study.fold_names if "fold" in step.partitioned_by else [None]
+        return [Address(step.name, cohort, fold) for cohort, fold in product(cohorts, folds)]
+
+    def all_addresses(self) -> list[Address]:
+        return [address for step in self.steps.values() for address in self.addresses(step)]
+
+    def sources(self, address: Address) -> Iterator[tuple[Table, Address]]:
+        """Each table read, in every partition that agrees on the dimensions that both have."""
+        own = address.partition
+        for table in self.steps[address.asset].reads:
+            for source in self.addresses(self.writer[table]):
+                if all(own.get(name, value) == value for name, value in source.partition.items()):
+                    yield table, source
+
+    def with_upstream(self, names: Iterable[str]) -> list[Step]:
+        wanted = set(names)
+        if unknown := sorted(wanted - set(self.steps)):
+            nearest = difflib.get_close_matches(unknown[0], self.steps, n=1)
+            hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(self.steps)}."
+            raise StudyError(f"There is no asset '{unknown[0]}'. {hint}")
+        for step in reversed(self.steps.values()):
+            if step.name in wanted:
+                wanted |= {self.writer[table].name for table in step.reads}
+        return [step for step in self.steps.values() if step.name in wanted]

@@ -1,0 +1,51 @@
+"""A slide's tile pixels: JPEGs end to end in one file, with a Parquet index. Not normalised."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.files import atomic_file
+from hpc_assets.lake.store import scan
+
+
+@dataclass(frozen=True)
+class Pack:
+    lake_root: Path
+    key: str
+
+    def path(self, suffix: str) -> Path:
+        return self.lake_root / "pixels" / self.key[:2] / f"{self.key}.{suffix}"
+
+    def exists(self) -> bool:
+        return self.path("jpegs").exists() and self.path("parquet").exists()
+
+    def write(self, tiles: Iterable[tuple[dict[str, Any], NDArray[np.uint8]]], quality: int) -> int:
+        """Store each tile's pixels and its row of the index. Returns the number of tiles."""
+        # Chroma subsampling would smear the nuclei, which are a few pixels wide.
+        options = [cv2.IMWRITE_JPEG_QUALITY, quality]
+        options += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
+        rows = []
+        with atomic_file(self.path("jpegs")) as file:
+            for row, rgb in tiles:
+                _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), options)
+                rows.append(row | {"offset": file.tell(), "length": file.write(jpeg.tobytes())})
+        with atomic_file(self.path("parquet")) as file:
+            (pl.DataFrame(rows).sort("tile_id") if rows else pl.DataFrame()).write_parquet(file)
+        return len(rows)
+
+    def index(self) -> pl.DataFrame:
+        return scan([self.path("parquet")]).collect()
+
+    def read(self, offset: int, length: int) -> NDArray[np.uint8]:
+        jpeg = np.fromfile(self.path("jpegs"), np.uint8, length, offset=offset)
+        rgb = cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB) if len(jpeg) == length else None
+        if rgb is None:
+            raise StudyError(f"{self.path('jpegs')} is damaged. Delete it, and run again.")
+        return np.asarray(rgb, np.uint8)

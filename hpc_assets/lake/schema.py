@@ -1,0 +1,83 @@
+"""A table's one declaration, which gives its Parquet types, its checks and its documentation."""
+
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+SQL_TYPES: dict[pl.DataType, str] = {
+    pl.String(): "VARCHAR",
+    pl.Boolean(): "BOOLEAN",
+    pl.Int32(): "INTEGER",
+    pl.Int64(): "BIGINT",
+    pl.Float32(): "FLOAT",
+    pl.Float64(): "DOUBLE",
+    pl.List(pl.Float32()): "FLOAT[]",
+    pl.List(pl.Float64()): "DOUBLE[]",
+}
+_BY_SQL_TYPE = {name: dtype for dtype, name in SQL_TYPES.items()}
+
+
+class SchemaError(Exception):
+    """A step's output breaks its table's declaration. This is a fault in the step."""
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    sql_type: str
+    description: str
+    is_nullable: bool = False
+
+    @property
+    def dtype(self) -> pl.DataType:
+        return _BY_SQL_TYPE[self.sql_type]
+
+    def or_null(self) -> "Column":
+        return replace(self, is_nullable=True)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    description: str
+    columns: tuple[Column, ...]
+    key: tuple[str, ...]
+    """Columns that together identify a row."""
+
+    @property
+    def schema(self) -> pl.Schema:
+        return pl.Schema({column.name: column.dtype for column in self.columns})
+
+    def again(self, name: str, description: str) -> "Table":
+        """The same columns, for the fit chain's counterpart of a table."""
+        return replace(self, name=name, description=description)
+
+    def empty(self) -> pl.DataFrame:
+        return pl.DataFrame(schema=self.schema)
+
+    def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """The frame with the declared types, in key order, or a `SchemaError`."""
+        if odd := set(frame.columns) ^ set(self.schema):
+            raise SchemaError(f"{self.name}: columns {sorted(odd)} are missing or not declared")
+        frame = pl.DataFrame([self._conform_column(frame[c.name], c) for c in self.columns])
+        if frame.select(self.key).is_duplicated().any():
+            raise SchemaError(f"{self.name}: rows repeat the key {self.key}")
+        return frame.sort(self.key)
+
+    def _conform_column(self, values: pl.Series, column: Column) -> pl.Series:
+        given, wanted = values.dtype, column.dtype
+        keeps_its_kind = (
+            given in (wanted, pl.Null)
+            or (given.is_integer() and wanted.is_numeric())
+            or (given.is_float() and wanted.is_float())
+            or (given.is_nested() and wanted.is_nested())
+        )
+        if not keeps_its_kind:
+            raise SchemaError(f"{self.name}.{column.name} is {given}, not {wanted}")
+        values = values.cast(wanted)
+        if values.has_nulls() and not column.is_nullable:
+            raise SchemaError(f"{self.name}.{column.name} has nulls")
+        flat = values.explode() if wanted.is_nested() else values
+        if flat.dtype.is_float() and not flat.is_finite().all():
+            raise SchemaError(f"{self.name}.{column.name} has values that are not finite")
+        return values

@@ -1,0 +1,108 @@
+"""What a step declares, and what it is handed when it runs."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal
+
+import polars as pl
+from pydantic_core import to_jsonable_python
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.commit import Address, Commit, Fact, Stored
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.store import Lake
+from hpc_assets.study.model import Study
+
+Dimension = Literal["cohort", "fold"]
+
+
+def settings_of(study: Study, names: Iterable[str]) -> dict[str, Any]:
+    return {name: to_jsonable_python(attrgetter(name)(study)) for name in names}
+
+
+@dataclass
+class Work:
+    """One partition being computed. Only the tables that the step declares can be read."""
+
+    study: Study
+    lake: Lake
+    address: Address
+    inputs: Mapping[Table, list[Stored]]
+    previous: Commit | None
+    scratch: Path
+    """Outlives a crash, and is removed once the step has committed."""
+    refit: bool
+    tables: dict[str, Stored] = field(default_factory=dict)
+    problems: dict[str, list[Problem]] = field(default_factory=dict)
+    facts: dict[str, Fact] = field(default_factory=dict)
+
+    @property
+    def cohort(self) -> str:
+        """The partition's cohort. The fit chain has none, and works on the discovery cohort."""
+        return self.address.cohort or self.study.discovery
+
+    @property
+    def fold(self) -> str:
+        return self.address.partition["fold"]
+
+    def read(self, table: Table) -> pl.DataFrame:
+        return self.lake.read(table, self.inputs[table])
+
+    def paths(self, table: Table) -> list[Path]:
+        return self.lake.paths(self.inputs[table])
+
+    def only(self, table: Table) -> Stored:
+        (stored,) = self.inputs[table]
+        return stored
+
+    def shards(self, table: Table) -> dict[str, Path]:
+        return {slide: self.lake.root / file for slide, file in self.only(table).files.items()}
+
+    def model(self, table: Table) -> bytes:
+        return (self.lake.root / str(self.only(table).model)).read_bytes()
+
+    def write(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> None:
+        labels = {name: pl.lit(value) for name, value in self.address.partition.items()}
+        self.tables[table.name] = self.lake.put(table, frame.with_columns(**labels), model)
+
+    def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
+        self.tables[table.name] = self.lake.gather(shards)
+
+    def report(self, check: str, *problems: Problem) -> None:
+        self.problems[check] += problems
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """An asset without Dagster. It decorates a function, whose docstring describes the asset."""
+
+    group: str
+    writes: tuple[Table, ...]
+    """The first is named like the asset."""
+    reads: tuple[Table, ...] = ()
+    partitioned_by: tuple[Dimension, ...] = ()
+    settings: tuple[str, ...] = ()
+    """Dotted names of the settings that the result depends on."""
+    checks: Mapping[str, str] = field(default_factory=dict)
+    """Descriptions by name. A check fails when the step reports problems under its name."""
+    version: int = 1
+    """Raise this when the same inputs come to give another result."""
+    always_runs: bool = False
+    """It looks at files outside the lake, so no key can tell that it is up to date."""
+    lock: str | None = None
+    """Steps that name the same lock take turns."""
+    compute: Callable[[Work], None] = field(default=lambda _: None, repr=False)
+
+    def __call__(self, compute: Callable[[Work], None]) -> "Step":
+        return replace(self, compute=compute)
+
+    @property
+    def name(self) -> str:
+        return self.writes[0].name
+
+    @property
+    def description(self) -> str:
+        return inspect.cleandoc(self.compute.__doc__ or "")

@@ -1,0 +1,137 @@
+"""The lake's folder: immutable tables, and the manifests that point at them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.commit import Address, Commit, Stored
+from hpc_assets.lake.files import atomic_file, digest, write_atomically
+from hpc_assets.lake.schema import Table
+from hpc_assets.progress import log
+
+FORMAT_VERSION = 1
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def scan(files: Iterable[Path]) -> pl.LazyFrame:
+    return pl.scan_parquet(list(files), glob=False, hive_partitioning=False)
+
+
+def count_rows(files: Iterable[Path]) -> int:
+    return int(scan(files).select(pl.len()).collect().item())
+
+
+def read_record(path: Path, kind: type[Record]) -> Record | None:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        raise StudyError(f"{path} is damaged. Restore it from a backup, or delete it.") from error
+
+
+class _Format(BaseModel):
+    format_version: int
+
+
+class Lake:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.catalog = root / "catalog.duckdb"
+        found = read_record(root / "lake.json", _Format)
+        if found is None:
+            write_atomically(root / "lake.json", json.dumps({"format_version": FORMAT_VERSION}))
+        elif found.format_version > FORMAT_VERSION:
+            raise StudyError(
+                f"The lake {root} has format {found.format_version}, and this version reads up "
+                f"to {FORMAT_VERSION}. Upgrade hpc-assets."
+            )
+
+    @contextmanager
+    def lock(self, name: str) -> Iterator[None]:
+        """The system frees a file lock when its holder dies, even by `kill -9`."""
+        lock = FileLock(self.root / "locks" / f"{name}.lock")
+        try:
+            lock.acquire(timeout=5)
+        except Timeout:
+            log.info(f"Waiting for another run that holds the lock on {name}")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def put(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> Stored:
+        frame = table.conform(frame)
+        model_hash = hashlib.sha256(model).hexdigest() if model else None
+        key = digest(frame.columns, frame.rows(), model_hash)
+        rows_file, model_file = f"tables/{table.name}/{key}.parquet", None
+        if not (self.root / rows_file).exists():
+            with atomic_file(self.root / rows_file) as file:
+                frame.write_parquet(file)
+        if model:
+            model_file = f"models/{table.name}/{key}.safetensors"
+            if not (self.root / model_file).exists():
+                write_atomically(self.root / model_file, model)
+        return Stored(key=key, rows=frame.height, files={"": rows_file}, model=model_file)
+
+    def shard(
+        self, table: Table, key: str, labels: Mapping[str, str], compute: Callable[[], pl.DataFrame]
+    ) -> Path:
+        """One slide's rows, computed once for `key`. Under new labels, they are only copied."""
+        path = self.root / "tables" / table.name / key / f"{digest(labels)}.parquet"
+        if not path.exists():
+            twin = next(path.parent.glob("*.parquet"), None)
+            frame = scan([twin]).collect() if twin else compute()
+            frame = frame.with_columns(**{name: pl.lit(value) for name, value in labels.items()})
+            with atomic_file(path) as file:
+                table.conform(frame).write_parquet(file)
+        return path
+
+    @staticmethod
+    def shard_key(shard: Path) -> str:
+        return shard.parent.name
+
+    def gather(self, shards: Mapping[str, Path]) -> Stored:
+        files = {slide: path.relative_to(self.root).as_posix() for slide, path in shards.items()}
+        rows = count_rows(shards.values()) if shards else 0
+        return Stored(key=digest(files), rows=rows, files=dict(sorted(files.items())))
+
+    def paths(self, parts: Iterable[Stored]) -> list[Path]:
+        return [self.root / file for stored in parts for file in stored.files.values()]
+
+    def read(self, table: Table, parts: Iterable[Stored]) -> pl.DataFrame:
+        paths = self.paths(parts)
+        return scan(paths).collect() if paths else table.empty()
+
+    def is_intact(self, commit: Commit) -> bool:
+        files = (f for t in commit.tables.values() for f in (*t.files.values(), t.model) if f)
+        return all(os.path.exists(f"{self.root}/{file}") for file in files)
+
+    def head(self, address: Address) -> Commit | None:
+        """The partition's latest commit."""
+        return read_record(self._head_path(address), Commit)
+
+    def earlier(self, address: Address, key: str) -> Commit | None:
+        return read_record(self._commit_path(address, key), Commit)
+
+    def commit(self, commit: Commit) -> None:
+        manifest = commit.model_dump_json(indent=1)
+        write_atomically(self._commit_path(commit.address, commit.key), manifest)
+        write_atomically(self._head_path(commit.address), manifest)
+
+    def _head_path(self, address: Address) -> Path:
+        return self.root / "heads" / f"{address}.json"
+
+    def _commit_path(self, address: Address, key: str) -> Path:
+        return self.root / "commits" / address.asset / f"{key}.json"

@@ -1,0 +1,96 @@
+"""The user's files as the tables `slides`, `patients` and `outcomes`."""
+
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.roster import clinical_of, list_patients, list_slides
+
+SLIDES = Table(
+    "slides",
+    "Every slide file found, used or not.",
+    (
+        c.COHORT,
+        c.SLIDE_ID,
+        c.PATIENT_ID.or_null(),
+        c.SITE,
+        c.MPP.or_null(),
+        c.STATUS,
+        c.REASON,
+        c.N_TILES.or_null(),
+        Column("path", "VARCHAR", "The file, relative to the cohort's slide folder."),
+        c.SHA256.or_null(),
+    ),
+    key=("cohort", "slide_id"),
+)
+PATIENTS = Table(
+    "patients",
+    "Everyone with a slide or a row in the clinical table.",
+    (
+        c.COHORT,
+        c.PATIENT_ID,
+        Column("age", "DOUBLE", "Age in years.", True),
+        Column("sex", "VARCHAR", "`female` or `male`.", True),
+        Column("stage", "VARCHAR", "`I` to `IV`.", True),
+        Column("arm", "VARCHAR", "Trial arm.", True),
+        c.SITE,
+    ),
+    key=("cohort", "patient_id"),
+)
+OUTCOMES = Table(
+    "outcomes",
+    "Follow-up for each patient and endpoint.",
+    (
+        c.COHORT,
+        c.PATIENT_ID,
+        c.ENDPOINT,
+        Column("time_days", "DOUBLE", "Days to the event, or to the last follow-up."),
+        Column("event", "BOOLEAN", "True if the event happened, false if censored."),
+    ),
+    key=("cohort", "patient_id", "endpoint"),
+)
+
+
+@Step(
+    group="inputs",
+    writes=(SLIDES,),
+    partitioned_by=("cohort",),
+    settings=("tiling.mpp",),
+    checks={
+        "slides_are_usable": "No slide is quarantined or excluded.",
+        "ids_match": "Slides, the manifest and the clinical table name the same ids.",
+    },
+    always_runs=True,
+    lock="headers",
+)
+def slides(work: Work) -> None:
+    """Whole-slide images, each with its patient, true pixel size and content hash."""
+    roster = list_slides(work, clinical_of(work))
+    work.report("slides_are_usable", *roster.unusable)
+    work.report("ids_match", *roster.unmatched)
+    work.write(SLIDES, roster.slides.with_columns(n_tiles=None))
+
+
+@Step(
+    group="inputs",
+    writes=(PATIENTS,),
+    reads=(SLIDES,),
+    partitioned_by=("cohort",),
+    always_runs=True,
+)
+def patients(work: Work) -> None:
+    """Age, sex, stage, arm and site, from the clinical table."""
+    work.write(PATIENTS, list_patients(work.read(SLIDES), clinical_of(work)))
+
+
+@Step(
+    group="inputs",
+    writes=(OUTCOMES,),
+    partitioned_by=("cohort",),
+    checks={"clinical_values_are_usable": "Every value in the clinical table could be used."},
+    always_runs=True,
+)
+def outcomes(work: Work) -> None:
+    """Survival times in days, with their events, from the clinical table."""
+    clinical = clinical_of(work)
+    work.report("clinical_values_are_usable", *(clinical.problems if clinical else ()))
+    work.write(OUTCOMES, clinical.outcomes if clinical else OUTCOMES.empty())

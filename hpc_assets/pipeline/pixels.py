@@ -1,0 +1,62 @@
+"""Stain-normalised batches of stored tiles. Training and embedding read through the same code."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpc_assets.lake.packs import Pack
+from hpc_assets.slides.stain import Colour, Pixels, pool_colours, reinhard
+from hpc_assets.study.settings import Tiling
+
+STAIN_SETTINGS = tuple(f"tiling.{n}" for n in Tiling.model_fields if n.startswith("stain"))
+
+_BATCHES_AHEAD = 8
+_MOST_BYTES_KEPT = 2**29
+
+
+class TileReader:
+    """Chosen rows of some packs, numbered from 0 in the order given."""
+
+    def __init__(
+        self, chosen: Iterable[tuple[Pack, NDArray[np.int64]]], settings: Tiling, is_reread: bool
+    ) -> None:
+        self._settings = settings
+        self._target = Colour(np.array(settings.stain_mean), np.array(settings.stain_sd))
+        self._tiles: list[tuple[Pack, Colour | None, int, int]] = []
+        for pack, rows in chosen:
+            index, source = pack.index(), None
+            if settings.stain == "slide":
+                source = pool_colours(*(np.array(index[n].to_list()) for n in ("lab_mean", "lab_sd")))
+            self._tiles += ((pack, source, *span) for span in index[rows, ["offset", "length"]].rows())
+        is_kept = is_reread and len(self) * settings.tile_px**2 * 3 <= _MOST_BYTES_KEPT
+        self._kept: dict[int, Pixels] | None = {} if is_kept else None
+
+    def __len__(self) -> int:
+        return len(self._tiles)
+
+    def batches(self, numbers: Iterable[Sequence[int] | NDArray[np.int64]]) -> Iterator[Pixels]:
+        """Decodes ahead in threads, while the network works on the batch before."""
+        with ThreadPoolExecutor(_BATCHES_AHEAD) as pool:
+            ahead: deque[Future[Pixels]] = deque()
+            for batch in numbers:
+                ahead.append(pool.submit(self._batch, batch))
+                if len(ahead) > _BATCHES_AHEAD:
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+
+    def _batch(self, numbers: Sequence[int] | NDArray[np.int64]) -> Pixels:
+        return np.stack([self._tile(int(number)) for number in numbers])
+
+    def _tile(self, number: int) -> Pixels:
+        if self._kept and number in self._kept:
+            return self._kept[number]
+        pack, source, offset, length = self._tiles[number]
+        pixels = pack.read(offset, length)
+        if self._settings.stain != "none":
+            pixels = reinhard(pixels, self._target, self._settings.stain_max_gain, source)
+        if self._kept is not None:
+            self._kept[number] = pixels
+        return pixels

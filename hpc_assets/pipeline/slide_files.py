@@ -1,0 +1,92 @@
+"""Each slide file's header and hash, read once for as long as the file is unchanged."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from hpc_assets.lake.files import digest, write_atomically
+from hpc_assets.lake.step import Work
+from hpc_assets.lake.store import read_record
+from hpc_assets.progress import progress
+from hpc_assets.slides.files import content_hash, find_slides, stamp
+from hpc_assets.slides.header import BadSlideError, Header, read_header
+from hpc_assets.workers import Lost, map_isolated
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+STILL_CHANGING = "The file changed while it was read. Run again once it is whole."
+
+
+class SlideFile(BaseModel):
+    stamp: list[int] = []
+    sha256: str | None = None
+    header: Header | None = None
+    fault: str | None = None
+    lost_within_s: float | None = None
+    """The time limit under which reading it crashed or hung."""
+
+
+def map_slides(
+    work: Work, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[tuple[Item, Result | Lost]]:
+    compute = work.study.compute
+    # The affinity is what a batch scheduler or a container grants; macOS has none.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = compute.workers or cores or 1
+    results = map_isolated(function, items, workers, compute.slide_time_limit_s)
+    return progress(results, len(items), label)
+
+
+def lost_reason(lost: Lost) -> str:
+    return f"Tried twice, but {lost.reason}. Replace the file, or `touch` it to try again."
+
+
+def read_slide_files(work: Work) -> dict[Path, SlideFile]:
+    """Every slide in the cohort's folder, in path order."""
+    paths = find_slides(work.study.cohorts[work.cohort].slides)
+    limit = work.study.compute.slide_time_limit_s
+
+    def cache(path: Path) -> Path:
+        return work.lake.root / "headers" / f"{digest(os.path.abspath(path))}.json"
+
+    files, unread = {}, []
+    for path in paths:
+        try:
+            now = stamp(path)
+        except OSError as error:
+            files[path] = _unreadable(error)
+            continue
+        known = read_record(cache(path), SlideFile)
+        if known and known.stamp == now and known.lost_within_s in (None, limit):
+            files[path] = known
+        else:
+            unread.append((path, now))
+    for (path, now), result in map_slides(work, "Reading slides", _read, unread):
+        if isinstance(result, Lost):
+            result = SlideFile(stamp=now, fault=lost_reason(result), lost_within_s=limit)
+        # Other faults are quick to find again, and a new OpenSlide may mend them.
+        if result.sha256 or result.lost_within_s:
+            write_atomically(cache(path), result.model_dump_json())
+        files[path] = result
+    return {path: files[path] for path in paths}
+
+
+def _read(item: tuple[Path, list[int]]) -> SlideFile:
+    path, before = item
+    try:
+        header, sha256 = read_header(path), content_hash(path)
+        if stamp(path) != before:
+            return SlideFile(fault=STILL_CHANGING)
+    except BadSlideError as error:
+        return SlideFile(fault=str(error))
+    except OSError as error:
+        return _unreadable(error)
+    return SlideFile(stamp=before, sha256=sha256, header=header)
+
+
+def _unreadable(error: OSError) -> SlideFile:
+    return SlideFile(fault=f"Cannot read the file: {error.strerror}. Check its link and rights.")

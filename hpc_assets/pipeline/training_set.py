@@ -1,0 +1,126 @@
+"""What every fit may use, pinned so that new slides and follow-up move no model."""
+
+import polars as pl
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS
+from hpc_assets.pipeline.roster import clinical_of, list_patients, list_slides
+
+_REFIT = "Run `hpc run --refit`, or the `refit` job in the UI"
+
+TRAINING_SET = Table(
+    "training_set",
+    "The discovery slides pinned for fitting, by content.",
+    (c.COHORT, c.SLIDE_ID, c.PATIENT_ID, c.SHA256, c.MPP),
+    key=("cohort", "slide_id"),
+)
+TRAINING_PATIENTS = PATIENTS.again("training_patients", "The pinned slides' patients, as pinned.")
+TRAINING_OUTCOMES = OUTCOMES.again("training_outcomes", "Their follow-up, as pinned.")
+FOLDS = Table(
+    "folds",
+    "The cross-validation fold of each pinned patient.",
+    (c.PATIENT_ID, Column("fold", "VARCHAR", "The fold that holds the patient out.")),
+    key=("patient_id",),
+)
+
+
+@Step(
+    group="fit",
+    writes=(TRAINING_SET, TRAINING_PATIENTS, TRAINING_OUTCOMES),
+    settings=("discovery",),
+    checks={"pin_matches_inputs": "The discovery cohort's files still say what was pinned."},
+    always_runs=True,
+    lock="headers",
+)
+def training_set(work: Work) -> None:
+    """The discovery slides, patients and outcomes that models are fitted on.
+
+    The first run pins them. Only `hpc run --refit`, or the `refit` job, pins them again.
+    """
+    now = _read_discovery(work)
+    if work.previous is None or work.refit:
+        if now[TRAINING_SET].is_empty():
+            raise StudyError(
+                f"No slide in {work.study.cohorts[work.cohort].slides} can be used, so there is "
+                "nothing to fit on. `hpc check` gives the reason for each."
+            )
+        for table, frame in now.items():
+            work.write(table, frame)
+        return
+    if (pinned := work.previous.settings["discovery"]) != work.cohort:
+        raise StudyError(f"The models are fitted on '{pinned}', not '{work.cohort}'. {_REFIT}.")
+    if not work.lake.is_intact(work.previous):
+        raise StudyError(f"Files of training_set are gone from {work.lake.root}. {_REFIT}.")
+    work.tables = dict(work.previous.tables)
+    for table, frame in now.items():
+        if changes := _changes(table, work.lake.read(table, [work.tables[table.name]]), frame):
+            message = f"Since the pin, {changes}. The models are unchanged. {_REFIT}, to use them."
+            work.report("pin_matches_inputs", Problem(table.name, message))
+
+
+@Step(
+    group="fit",
+    writes=(FOLDS,),
+    reads=(TRAINING_PATIENTS, TRAINING_OUTCOMES),
+    settings=("folds", "seed", "discovery", "survival.endpoint"),
+)
+def folds(work: Work) -> None:
+    """Patient folds, balanced on stage, event and time. A patient keeps theirs across refits."""
+    from hpc_assets.survival.folds import assign_folds
+
+    patients = work.read(TRAINING_PATIENTS).join(
+        follow_up(work, TRAINING_OUTCOMES), on=["cohort", "patient_id"], how="left"
+    )
+    dealt = assign_folds(patients, work.study.folds.count, work.study.seed, _kept_folds(work))
+    ids = patients["patient_id"]
+    work.write(FOLDS, pl.DataFrame({"patient_id": ids, "fold": [dealt[id_] for id_ in ids]}))
+
+
+def follow_up(work: Work, table: Table) -> pl.DataFrame:
+    return work.read(table).filter(endpoint=work.study.survival.endpoint).drop("endpoint")
+
+
+def without_held_out(work: Work, frame: pl.DataFrame, fold: str) -> pl.DataFrame:
+    """The rows that `fold`'s models may be fitted on."""
+    held_out = work.read(FOLDS).filter(fold=fold)
+    return frame.join(held_out, on="patient_id", how="anti", maintain_order="left")
+
+
+def _read_discovery(work: Work) -> dict[Table, pl.DataFrame]:
+    clinical = clinical_of(work)
+    usable = list_slides(work, clinical).slides.filter(status="pending")
+    frames = {
+        TRAINING_SET: usable.select("slide_id", "patient_id", "sha256", "mpp"),
+        TRAINING_PATIENTS: list_patients(usable, clinical),
+        TRAINING_OUTCOMES: clinical.outcomes if clinical else OUTCOMES.empty(),
+    }
+    return {
+        table: table.conform(
+            frame.join(usable, on="patient_id", how="semi").with_columns(cohort=pl.lit(work.cohort))
+        )
+        for table, frame in frames.items()
+    }
+
+
+def _changes(table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> str:
+    new = now.join(pinned, on=table.key, how="anti").height
+    counts = {
+        "new": new,
+        "changed": now.join(pinned, on=now.columns, how="anti", nulls_equal=True).height - new,
+        "gone": pinned.join(now, on=table.key, how="anti").height,
+    }
+    listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return listed and f"the inputs' rows differ: {listed}"
+
+
+def _kept_folds(work: Work) -> dict[str, str]:
+    last, study = work.previous, work.study
+    if last is None or not work.lake.is_intact(last):
+        return {}
+    was = (last.settings["folds"]["count"], last.settings["seed"], last.settings["discovery"])
+    if was != (study.folds.count, study.seed, study.discovery):
+        return {}
+    return dict(work.lake.read(FOLDS, [last.tables[FOLDS.name]]).rows())

@@ -1,0 +1,8 @@
+-- HPCs by the size of their Cox coefficient, with their share of the discovery tiles.
+SELECT
+    hpc,
+    beta,
+    exp(beta) AS hazard_ratio_per_sd,
+    n_tiles / sum(n_tiles) OVER () AS share_of_tiles
+FROM final.cox_model JOIN final.atlas USING (hpc)
+ORDER BY abs(beta) DESC, hpc

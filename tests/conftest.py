@@ -1,8 +1,12 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from hpc_assets.demo.study import write_demo
+from tests.study_folder import StudyFolder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -21,3 +25,26 @@ def data():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def finished_study(tmp_path_factory):
+    """A small synthetic study that has run whole. Tests that change it take `study`, a copy."""
+    folder = tmp_path_factory.mktemp("finished")
+    write_demo(folder, patients=24, grid=6)
+    study = StudyFolder(folder)
+    study.change(
+        encoder={"max_steps": 60, "batch_size": 64, "dimensions": 16},
+        atlas={"tiles": 500, "neighbours": 10},
+        folds={"count": 3},
+        survival={"alpha_count": 8},
+        compute={"workers": 1, "device": "cpu"},
+    )
+    study.run()
+    return study
+
+
+@pytest.fixture
+def study(finished_study, tmp_path):
+    shutil.copytree(finished_study.folder, tmp_path / "study")
+    return StudyFolder(tmp_path / "study")

@@ -94,7 +94,9 @@ def run(
 
 
 @app.command()
-def ui(study: StudyOption = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 3000) -> None:
+def ui(
+    study: StudyOption = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 3000
+) -> None:
     """Start Dagster's UI and daemon on 127.0.0.1."""
     from hpc_assets.defs.instance import dagster_home, open_instance
 

@@ -38,9 +38,13 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
     usable = slides.filter(status="pending")
     overlaps = []
     for name in slides["cohort"].unique(maintain_order=True):
-        print(_describe(study, name, *(t.filter(cohort=name) for t in (slides, patients, outcomes))))
+        print(
+            _describe(study, name, *(t.filter(cohort=name) for t in (slides, patients, outcomes)))
+        )
         if name != study.discovery:
-            shared = shared_patients(slides.filter(cohort=name), usable.filter(cohort=study.discovery))
+            shared = shared_patients(
+                slides.filter(cohort=name), usable.filter(cohort=study.discovery)
+            )
             overlaps += overlap_problems(name, shared)
     print_problems(lake, commits, most=None, extra={"cohorts_are_independent": overlaps})
 

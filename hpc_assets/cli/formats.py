@@ -46,7 +46,9 @@ def write_json(names: Sequence[str], rows: Rows) -> None:
     print("[", end="")
     for number, row in enumerate(rows):
         values = (float(value) if isinstance(value, Decimal) else value for value in row)
-        record = to_json(dict(zip(names, values, strict=True)), inf_nan_mode="null", bytes_mode="hex")
+        record = to_json(
+            dict(zip(names, values, strict=True)), inf_nan_mode="null", bytes_mode="hex"
+        )
         print(",\n" if number else "\n", record.decode(), sep="", end="")
     print("\n]")
 

@@ -1,6 +1,7 @@
 """One Dagster asset for each step."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,10 +37,7 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
         code_version=digest(step.version, settings_of(study, step.settings)),
         metadata={"dagster/column_schema": column_schema(table), "dagster/table_name": table.name}
         | also,
-        check_specs=[
-            dg.AssetCheckSpec(name, asset=step.name, description=text, partitions_def=partitions)
-            for name, text in step.checks.items()
-        ],
+        check_specs=_check_specs(step, partitions),
         required_resource_keys={RUN_LOCK},
     )
     def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
@@ -56,12 +54,25 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
     return asset
 
 
+def _check_specs(
+    step: Step, partitions: dg.PartitionsDefinition[str] | None
+) -> list[dg.AssetCheckSpec]:
+    # Partitioned checks are a preview. Without them, one cohort's pass would hide another's fail.
+    with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
+        return [
+            dg.AssetCheckSpec(name, asset=step.name, description=text, partitions_def=partitions)
+            for name, text in step.checks.items()
+        ]
+
+
 def lineage(lake: Lake, graph: Graph, commit: Commit) -> str:
     """Changes whenever Dagster would call the materialisation stale.
 
     Dagster compares whole assets, where the lake compares only the tables that were read.
     """
-    sources = (lake.head(source) for source in dict.fromkeys(s for _, s in graph.sources(commit.address)))
+    sources = (
+        lake.head(source) for source in dict.fromkeys(s for _, s in graph.sources(commit.address))
+    )
     return digest(commit.key, [source and source.data_version for source in sources])
 
 

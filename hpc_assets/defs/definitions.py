@@ -27,7 +27,9 @@ def definitions(path: Path | None = None) -> dg.Definitions:
     )
 
 
-def _whole_study(graph: Graph, name: str, description: str, refit: bool = False) -> dg.JobDefinition:
+def _whole_study(
+    graph: Graph, name: str, description: str, refit: bool = False
+) -> dg.JobDefinition:
     """An asset job cannot span several kinds of partition, so this one starts a run for each."""
 
     @dg.op(name=f"run_{name}", required_resource_keys={RUN_LOCK})

@@ -25,7 +25,7 @@ def walk(
 ) -> list[Address]:
     """Bring `steps` up to date. Returns the partitions that had to be computed."""
     assets = [as_asset(graph, step) for step in graph.steps.values()]
-    computed = []
+    computed: list[Address] = []
     for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
         for addresses in zip(*map(graph.addresses, neighbours), strict=True):
             if due := _due(instance, lake, graph, addresses):
@@ -48,7 +48,9 @@ def _due(
 
 def _recorded_lineage(instance: dg.DagsterInstance, address: Address) -> object:
     key = partition_key(address)
-    wanted = dg.AssetRecordsFilter(dg.AssetKey(address.asset), asset_partitions=[key] if key else None)
+    wanted = dg.AssetRecordsFilter(
+        dg.AssetKey(address.asset), asset_partitions=[key] if key else None
+    )
     for record in instance.fetch_materializations(wanted, limit=1).records:
         if record.asset_materialization and LINEAGE in record.asset_materialization.metadata:
             return record.asset_materialization.metadata[LINEAGE].value

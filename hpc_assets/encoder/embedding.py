@@ -10,7 +10,9 @@ from hpc_assets.encoder.device import autocast, half_precision, to_device
 
 
 class Embedder:
-    def __init__(self, network: nn.Module, weights: dict[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, network: nn.Module, weights: dict[str, Tensor], device: torch.device
+    ) -> None:
         network.load_state_dict(weights)
         # In evaluation mode, batch norm uses its stored moments and not the batch's.
         network.eval()

@@ -95,5 +95,5 @@ class _SelfAttention(nn.Module):
         # never holds the whole attention matrix.
         query, key = (functional.pad(t, (0, value.shape[-1] - t.shape[-1])) for t in (query, key))
         attended = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
-        change: Tensor = self.output(attended[:, 0].mT.unflatten(2, x.shape[2:]))
+        change: Tensor = self.output(torch.unflatten(attended[:, 0].mT, 2, x.shape[2:]))
         return x + self.gate * change

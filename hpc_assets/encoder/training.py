@@ -86,7 +86,9 @@ class Trainer:
 
     def resume(self, checkpoint: dict[str, Tensor]) -> None:
         def part(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): v for k, v in checkpoint.items() if k.startswith(prefix)}
+            return {
+                k.removeprefix(prefix): v for k, v in checkpoint.items() if k.startswith(prefix)
+            }
 
         self.network.load_state_dict(part("network."))
         moments = {i: part(f"adam.{i}.") for i, _ in enumerate(self.network.parameters())}

@@ -9,10 +9,10 @@ from pydantic_core import to_jsonable_python
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.catalog import publish
-from hpc_assets.lake.commit import Address, Commit
+from hpc_assets.lake.commit import Address, Commit, Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.schema import SchemaError
+from hpc_assets.lake.schema import SchemaError, Table
 from hpc_assets.lake.step import Work, settings_of
 from hpc_assets.lake.store import Lake
 from hpc_assets.progress import log
@@ -84,7 +84,7 @@ def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -
     commit = None if step.always_runs else lake.earlier(address, key)
     is_new = commit is None or not lake.is_intact(commit)
     if commit is None or is_new:
-        inputs = {table: [] for table in step.reads}  # type: ignore[var-annotated]
+        inputs: dict[Table, list[Stored]] = {table: [] for table in step.reads}
         for table, source in graph.sources(address):
             if upstream := snapshot.current(source):
                 inputs[table].append(upstream.tables[table.name])

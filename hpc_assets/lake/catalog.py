@@ -1,9 +1,10 @@
 """`catalog.duckdb`: views over explicit file lists, built aside and renamed into place."""
 
-import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import polars as pl
 from pydantic import BaseModel
 
 from hpc_assets.bundled import SQL
@@ -48,21 +49,26 @@ def publish(lake: Lake, graph: Graph) -> None:
         if fingerprint == last.fingerprint and lake.catalog.exists():
             return
 
-        folder = lake.root / "scratch" / "catalog"
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        for table, frame in frames.items():
-            frame.write_parquet(file := folder / f"{table.name}.parquet")
-            statements.append(f"CREATE TABLE {table.name} AS {select_files(table, [file])}")
-            statements += _comments("TABLE", table.name, table)
-        with connect(folder / lake.catalog.name, storage_compatibility_version=_STORAGE_VERSION) as db:
-            db.execute(";\n".join(["BEGIN", *statements, "COMMIT"]))
+        content = _database(lake.catalog.name, statements, frames)
         # A client's log of writes to the old file must not be replayed onto the new one.
         Path(f"{lake.catalog}.wal").unlink(missing_ok=True)
-        (folder / lake.catalog.name).replace(lake.catalog)
+        write_atomically(lake.catalog, content)
         record = Published(root=str(lake.root), fingerprint=fingerprint, commits=served)
         write_atomically(lake.root / "published.json", record.model_dump_json())
-        shutil.rmtree(folder)
+
+
+def _database(name: str, views: list[str], frames: Mapping[Table, pl.DataFrame]) -> bytes:
+    statements = list(views)
+    with tempfile.TemporaryDirectory() as folder:
+        for table, frame in frames.items():
+            frame.write_parquet(file := Path(folder, f"{table.name}.parquet"))
+            statements.append(f"CREATE TABLE {table.name} AS {select_files(table, [file])}")
+            statements += _comments("TABLE", table.name, table)
+        with connect(
+            path := Path(folder, name), storage_compatibility_version=_STORAGE_VERSION
+        ) as db:
+            db.execute(";\n".join(["BEGIN", *statements, "COMMIT"]))
+        return path.read_bytes()
 
 
 def _views(

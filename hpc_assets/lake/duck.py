@@ -11,7 +11,9 @@ from hpc_assets.bundled import SQL
 from hpc_assets.lake.schema import Table
 
 
-def connect(path: Path | str = ":memory:", read_only: bool = False, **config: str) -> duckdb.DuckDBPyConnection:
+def connect(
+    path: Path | str = ":memory:", read_only: bool = False, **config: str
+) -> duckdb.DuckDBPyConnection:
     # Left to itself, DuckDB downloads an extension when a query first needs one.
     return duckdb.connect(path, read_only, {"autoinstall_known_extensions": "false", **config})
 
@@ -30,7 +32,9 @@ def select_files(table: Table, paths: Sequence[Path]) -> str:
     return f"SELECT * FROM read_parquet([{files}], hive_partitioning = false)"
 
 
-def run_file(name: str, views: Mapping[Table, Sequence[Path]], **parameters: object) -> pl.DataFrame:
+def run_file(
+    name: str, views: Mapping[Table, Sequence[Path]], **parameters: object
+) -> pl.DataFrame:
     """Run `sql/pipeline/<name>.sql` with each table as a view of the given files."""
     with connect() as db:
         for table, paths in views.items():

@@ -38,7 +38,11 @@ class Graph:
         wanted = set(names)
         if unknown := sorted(wanted - set(self.steps)):
             nearest = difflib.get_close_matches(unknown[0], self.steps, n=1)
-            hint = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(self.steps)}."
+            hint = (
+                f"Did you mean '{nearest[0]}'?"
+                if nearest
+                else f"Choose from: {', '.join(self.steps)}."
+            )
             raise StudyError(f"There is no asset '{unknown[0]}'. {hint}")
         for step in reversed(self.steps.values()):
             if step.name in wanted:

@@ -72,8 +72,8 @@ def records(
         for check, found in commit.problems.items()
         for problem in dict.fromkeys(found)
     ]
-    rows = {STUDY: [(study.discovery, study.synthetic)], COMMITS: commits, PROBLEMS: problems}
     return {
-        table: table.conform(pl.DataFrame(found, table.schema, orient="row"))
-        for table, found in rows.items()
+        STUDY: STUDY.from_rows([(study.discovery, study.synthetic)]),
+        COMMITS: COMMITS.from_rows(commits),
+        PROBLEMS: PROBLEMS.from_rows(problems),
     }

@@ -1,20 +1,19 @@
 """A table's one declaration, which gives its Parquet types, its checks and its documentation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
 
-SQL_TYPES: dict[pl.DataType, str] = {
-    pl.String(): "VARCHAR",
-    pl.Boolean(): "BOOLEAN",
-    pl.Int32(): "INTEGER",
-    pl.Int64(): "BIGINT",
-    pl.Float32(): "FLOAT",
-    pl.Float64(): "DOUBLE",
-    pl.List(pl.Float32()): "FLOAT[]",
-    pl.List(pl.Float64()): "DOUBLE[]",
+_BY_SQL_TYPE: dict[str, pl.DataType] = {
+    "VARCHAR": pl.String(),
+    "BOOLEAN": pl.Boolean(),
+    "INTEGER": pl.Int32(),
+    "BIGINT": pl.Int64(),
+    "FLOAT": pl.Float32(),
+    "DOUBLE": pl.Float64(),
+    "FLOAT[]": pl.List(pl.Float32()),
 }
-_BY_SQL_TYPE = {name: dtype for dtype, name in SQL_TYPES.items()}
 
 
 class SchemaError(Exception):
@@ -54,6 +53,9 @@ class Table:
 
     def empty(self) -> pl.DataFrame:
         return pl.DataFrame(schema=self.schema)
+
+    def from_rows(self, rows: Sequence[Sequence[object]]) -> pl.DataFrame:
+        return self.conform(pl.DataFrame(rows, self.schema, orient="row"))
 
     def conform(self, frame: pl.DataFrame) -> pl.DataFrame:
         """The frame with the declared types, in key order, or a `SchemaError`."""

@@ -74,7 +74,9 @@ def atlas(work: Work) -> None:
             "Add slides, or lower atlas.neighbours."
         )
         work.report("sample_is_large_enough", Problem(f"fold {work.fold}", message))
-    labels = cluster_sample(z, neighbours, settings.resolutions, settings.iterations, work.study.seed)
+    labels = cluster_sample(
+        z, neighbours, settings.resolutions, settings.iterations, work.study.seed
+    )
     sizes = [
         (resolution, hpc, size)
         for resolution, column in zip(settings.resolutions, labels.T, strict=True)

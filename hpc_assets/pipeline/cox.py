@@ -109,7 +109,7 @@ def model_selection(work: Work) -> None:
         work.report("has_enough_events", Problem(study.discovery, reason or weak))
     chosen = (study.survival.endpoint, resolution, alpha, c_index, usable.height, events, reason)
     work.write(MODEL_SELECTION, scores)
-    work.write(CHOSEN_MODEL, pl.DataFrame([chosen], CHOSEN_MODEL.schema, orient="row"))
+    work.write(CHOSEN_MODEL, CHOSEN_MODEL.from_rows([chosen]))
 
 
 @Step(

@@ -11,7 +11,9 @@ def shared_patients(slides: pl.DataFrame, discovery: pl.DataFrame) -> dict[str, 
     by_id = {id_.casefold(): id_ for id_ in discovery["patient_id"].drop_nulls()}
     return {
         patient_id: twin
-        for patient_id, sha256 in slides.select("patient_id", "sha256").drop_nulls("patient_id").rows()
+        for patient_id, sha256 in slides.select("patient_id", "sha256")
+        .drop_nulls("patient_id")
+        .rows()
         if (twin := by_content.get(sha256) or by_id.get(patient_id.casefold()))
     }
 

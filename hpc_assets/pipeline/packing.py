@@ -99,7 +99,9 @@ def _pack(job: _Job) -> Tiled:
     except BadSlideError as error:
         result = Tiled(status="quarantined", reason=str(error))
     else:
-        result = Tiled(status="done", n_tiles=count, n_unreadable=tiler.unreadable, level=tiler.level)
+        result = Tiled(
+            status="done", n_tiles=count, n_unreadable=tiler.unreadable, level=tiler.level
+        )
         if not count:
             result.status, result.reason = "empty", _why_empty(tiler, job.settings)
     if job.path.exists() and stamp(job.path) == job.stamp:

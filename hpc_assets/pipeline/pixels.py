@@ -29,8 +29,11 @@ class TileReader:
         for pack, rows in chosen:
             index, source = pack.index(), None
             if settings.stain == "slide":
-                source = pool_colours(*(np.array(index[n].to_list()) for n in ("lab_mean", "lab_sd")))
-            self._tiles += ((pack, source, *span) for span in index[rows, ["offset", "length"]].rows())
+                source = pool_colours(
+                    *(np.array(index[n].to_list()) for n in ("lab_mean", "lab_sd"))
+                )
+            spans = index[rows, ["offset", "length"]].rows()
+            self._tiles += ((pack, source, offset, length) for offset, length in spans)
         is_kept = is_reread and len(self) * settings.tile_px**2 * 3 <= _MOST_BYTES_KEPT
         self._kept: dict[int, Pixels] | None = {} if is_kept else None
 

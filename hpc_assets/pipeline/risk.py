@@ -99,7 +99,8 @@ def evaluation(work: Work) -> None:
         work.write(EVALUATION, EVALUATION.empty())
         return
     selection = (chosen["n_patients"], chosen["n_events"], chosen["selection_c_index"], None, None)
-    rows = [(study.discovery, "hpc", chosen["endpoint"], "selection", *selection)]
+    rows: list[tuple[object, ...]] = []
+    rows.append((study.discovery, "hpc", chosen["endpoint"], "selection", *selection))
     for cohort in sorted(set(study.cohorts) - {study.discovery}):
         patients = _validation_patients(work, cohort)
         time, event, score = (patients[n].to_numpy() for n in ("time_days", "event", "log_hazard"))
@@ -113,7 +114,7 @@ def evaluation(work: Work) -> None:
             work.report("cohorts_can_be_evaluated", Problem(cohort, message))
         external = (len(time), int(event.sum()), c_index, *(interval or (None, None)))
         rows.append((cohort, "hpc", chosen["endpoint"], "external", *external))
-    work.write(EVALUATION, pl.DataFrame(rows, EVALUATION.schema, orient="row"))
+    work.write(EVALUATION, EVALUATION.from_rows(rows))
 
 
 def _validation_patients(work: Work, cohort: str) -> pl.DataFrame:

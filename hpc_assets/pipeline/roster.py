@@ -43,7 +43,8 @@ def clinical_of(work: Work) -> Clinical | None:
 
 def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     cohort = work.study.cohorts[work.cohort]
-    manifest = read_manifest(cohort.manifest) if cohort.manifest else None
+    unmatched: list[Problem] = []
+    manifest = read_manifest(cohort.manifest, problems=unmatched) if cohort.manifest else None
     by_id: dict[str, dict[str, SlideFile]] = defaultdict(dict)
     for path, file in read_slide_files(work).items():
         name = _printable(path.relative_to(cohort.slides))
@@ -51,7 +52,8 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     patients = clinical.patients if clinical else None
     matching = match_slides(sorted(by_id), manifest, patients, cohort.frozen_sections)
 
-    slides, unusable = [], []
+    slides: list[_Slide] = []
+    unusable: list[Problem] = []
     for slide_id, patient_id, site, stated_mpp, exclusion in matching.slides.select(
         "slide_id", "patient_id", "site", "mpp", "exclusion"
     ).rows():
@@ -71,7 +73,7 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     unusable += _left_out(slides)
     frame = pl.DataFrame(list(map(asdict, slides)), infer_schema_length=None)
     frame = frame.cast(dict.fromkeys(("patient_id", "site", "sha256", "reason"), pl.String))
-    return Roster(frame, unusable, matching.problems)
+    return Roster(frame, unusable, unmatched + matching.problems)
 
 
 def list_patients(slides: pl.DataFrame, clinical: Clinical | None) -> pl.DataFrame:
@@ -107,7 +109,9 @@ def _exclude_copies(slides: list[_Slide], known_patients: set[str]) -> None:
     """Of slides with the same bytes, keep one. A copy's name is usually the longer."""
     kept: dict[str | None, _Slide] = {}
     usable = (slide for slide in slides if slide.status == "pending")
-    for slide in sorted(usable, key=lambda s: (s.patient_id not in known_patients, len(s.slide_id))):
+    for slide in sorted(
+        usable, key=lambda s: (s.patient_id not in known_patients, len(s.slide_id))
+    ):
         original = kept.setdefault(slide.sha256, slide)
         if original is not slide:
             slide.status = "excluded"

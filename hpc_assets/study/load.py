@@ -52,7 +52,9 @@ class _TextLoader(yaml.BaseLoader):
         seen = set()
         for key, _ in node.value:
             if key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"'{key.value}' is set twice", key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    None, None, f"'{key.value}' is set twice", key.start_mark
+                )
             seen.add(key.value)
         return {key: value for key, value in mapping.items() if value not in ("", "~", "null")}
 

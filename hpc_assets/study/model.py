@@ -24,9 +24,9 @@ class TableSource(Section):
     """CSV or TSV (also gzipped), Excel or Parquet."""
     sheet: str | None = None
     """Sheet of an Excel file. By default, the first."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field({})
     """Our column names mapped to the file's, as in `{patient_id: case}`."""
-    where: dict[str, str | tuple[str, ...]] = {}
+    where: dict[str, str | tuple[str, ...]] = Field({})
     """Keep rows whose column has this value, or one of these."""
     time_unit: Literal["days", "months", "years"] | None = None
     """Unit of `<endpoint>_time` columns."""

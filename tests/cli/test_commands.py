@@ -1,0 +1,65 @@
+import shutil
+
+import pytest
+
+from hpc_assets.demo.folder import demo_study
+from hpc_assets.errors import StudyError
+from tests.study_folder import StudyFolder
+
+
+def test_init_writes_a_study_once_and_check_names_what_it_lacks(tmp_path):
+    study = StudyFolder(tmp_path)
+    assert study.hpc("init").returncode == 0
+    study.path.write_text(edited := study.path.read_text() + "# mine\n")
+    assert study.hpc("init").returncode == 1
+    assert study.path.read_text() == edited
+    result = study.hpc("check")
+    assert result.returncode == 1
+    assert str(tmp_path / "slides") in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_check_commits_the_inputs_and_lists_problems(study):
+    shutil.rmtree(study.folder / "lake")
+    (study.folder / "trial/slides/SYN-T001-A.svs").write_bytes(b"")
+    result = study.hpc("check")
+    assert result.returncode == 0
+    assert "trial: 25 of 26 slides are usable, from 23 of 24 patients" in result.stdout
+    assert "SYN-T001-A.svs: Quarantined" in result.stdout
+    assert study.sql("SELECT status, count(*) FROM slides GROUP BY 1 ORDER BY 1") == [
+        ("pending", 51),
+        ("quarantined", 1),
+    ]
+    assert study.sql("SELECT count(*) FROM patients JOIN outcomes USING (cohort, patient_id)") == [
+        (48,)
+    ]
+
+
+def test_check_names_every_unreadable_file_at_once(study):
+    for name in ("hospital/manifest.csv", "hospital/clinical.csv", "trial/clinical.csv"):
+        (study.folder / name).write_text("a,b\n1,2\n")
+    result = study.hpc("check")
+    assert result.returncode == 1
+    assert result.stderr.count("clinical.csv") >= 2
+    assert "manifest.csv" in result.stderr
+
+
+def test_run_selects_an_asset_and_what_it_needs(study):
+    shutil.rmtree(study.folder / "lake")
+    result = study.hpc("run", "--select", "tiles")
+    assert result.returncode == 0, result.stderr
+    assert "synthetic" in result.stdout
+    assert study.sql("SELECT DISTINCT asset FROM commits ORDER BY 1") == [("slides",), ("tiles",)]
+
+
+def test_run_suggests_an_assets_name(finished_study):
+    result = finished_study.hpc("run", "--select", "risk_score")
+    assert result.returncode == 1
+    assert "Did you mean 'risk_scores'?" in result.stderr
+
+
+def test_the_demo_never_writes_into_another_study(tmp_path):
+    (tmp_path / "study.yaml").write_text("mine")
+    with pytest.raises(StudyError, match="holds other files"):
+        demo_study(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["study.yaml"]

@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+
+import dagster as dg
+import pytest
+
+from hpc_assets.defs.definitions import definitions
+from hpc_assets.pipeline.steps import STEPS
+
+
+@pytest.fixture
+def assets(finished_study):
+    defs = definitions(finished_study.path)
+    dg.Definitions.validate_loadable(defs)
+    return {spec.key.to_user_string(): spec for spec in defs.resolve_all_asset_specs()}
+
+
+def test_definitions_load_without_the_heavy_libraries(finished_study):
+    script = "import sys, hpc_assets.definitions; print(*{'torch', 'faiss'} & set(sys.modules))"
+    environment = os.environ | {"HPC_STUDY": str(finished_study.path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment).strip() == b""
+
+
+def test_the_fit_chain_depends_on_nothing_outside_itself(assets):
+    fit = {name for name, spec in assets.items() if spec.group_name == "fit"}
+    assert fit >= {"training_set", "encoder", "atlas", "model_selection", "cox_model"}
+    assert {dep.asset_key.to_user_string() for name in fit for dep in assets[name].deps} <= fit
+
+
+def test_partitions_are_cohorts_folds_and_both(assets):
+    keys = {
+        n: assets[n].partitions_def.get_partition_keys() for n in ("tiles", "atlas", "risk_scores")
+    }
+    assert keys["tiles"] == ["hospital", "trial"]
+    assert keys["atlas"] == ["0", "1", "2", "all"]
+    assert set(keys["risk_scores"]) == {f"{c}|{f}" for c in keys["tiles"] for f in keys["atlas"]}
+
+
+def test_each_asset_is_described_and_named_like_its_function(assets):
+    for step in STEPS:
+        assert step.compute.__name__ == step.name
+        assert assets[step.name].description.removeprefix("Synthetic data. ")
+        assert assets[step.name].metadata["dagster/column_schema"].columns

@@ -1,0 +1,93 @@
+import dagster as dg
+import pytest
+from filelock import FileLock
+
+from hpc_assets.defs.assets import as_asset
+from hpc_assets.defs.definitions import definitions
+from hpc_assets.defs.instance import RUN_LOCK, fail_dead_runs, open_instance, run_lock
+from hpc_assets.defs.walk import walk
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.commit import Address
+from hpc_assets.pipeline.steps import STEPS
+
+
+@pytest.fixture
+def instance(study):
+    with open_instance(study.open()[0]) as instance:
+        yield instance
+
+
+def latest(instance, name):
+    return instance.get_latest_materialization_event(dg.AssetKey(name)).asset_materialization
+
+
+def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(study, instance):
+    lake, graph = study.open()
+    job = definitions(study.path).resolve_job_def("study")
+    assert job.execute_in_process(instance=instance).success
+    assert len(instance.get_materialized_partitions(dg.AssetKey("risk_scores"))) == 8
+
+    scores = latest(instance, "risk_scores")
+    assert scores.metadata["dagster/row_count"].value == 24
+    assert scores.metadata["preview"].records[0].data["patient_id"] == "SYN-T001"
+    head = lake.head(Address("risk_scores", "trial", "all"))
+    assert scores.tags["dagster/data_version"] == head.data_version
+
+    runs = instance.get_runs_count()
+    assert walk(instance, lake, graph, STEPS, refit=False) == []
+    # Only the steps that look at the user's files: each cohort's, and the training set's.
+    assert instance.get_runs_count() == runs + 3
+
+
+def test_the_refit_tag_reaches_the_pin(study, instance):
+    study.edit_table("hospital/clinical.csv", lambda table: table[1:])
+    lake, graph = study.open()
+    pinned = []
+    for refit in (False, True):
+        walk(instance, lake, graph, graph.with_upstream(["training_set"]), refit)
+        pinned.append(lake.head(Address("training_set")).tables["training_outcomes"].rows)
+    assert pinned == [24, 23]
+
+
+def test_a_bad_slide_fails_a_check_but_not_the_run(study, instance):
+    (study.folder / "trial/slides/SYN-T001-A.svs").write_bytes(b"")
+    lake, graph = study.open()
+    result = dg.materialize(
+        [as_asset(graph, graph.steps["slides"])],
+        partition_key="trial",
+        instance=instance,
+        resources={RUN_LOCK: run_lock(lake.root)},
+    )
+    checks = {check.check_name: check for check in result.get_asset_check_evaluations()}
+    assert result.success
+    assert checks["ids_match"].passed
+    assert not checks["slides_are_usable"].passed
+    assert (
+        checks["slides_are_usable"].metadata["first_problems"].records[0].data["subject"]
+        == "SYN-T001-A.svs"
+    )
+
+
+def test_a_mendable_error_fails_the_run_with_its_message(study, instance):
+    (study.folder / "hospital/clinical.csv").unlink()
+    with pytest.raises(StudyError, match=r"clinical\.csv"):
+        walk(instance, *study.open(), STEPS, refit=False)
+    assert [run.status for run in instance.get_runs()] == [dg.DagsterRunStatus.FAILURE]
+
+
+def test_a_killed_run_is_failed_and_a_live_one_is_not(study, instance):
+    lake, _ = study.open()
+    job = definitions(study.path).resolve_job_def("study")
+    dead, live = (
+        instance.create_run_for_job(job, status=dg.DagsterRunStatus.STARTED) for _ in "ab"
+    )
+    with FileLock(lake.root / "running" / f"{live.run_id}.lock"):
+        for run in (dead, live):
+            (lake.root / "running" / f"{run.run_id}.run").touch()
+        fail_dead_runs(instance, lake.root)
+    assert instance.get_run_by_id(dead.run_id).is_failure
+    assert not instance.get_run_by_id(live.run_id).is_finished
+
+
+def test_telemetry_is_off(instance):
+    assert not instance.telemetry_enabled

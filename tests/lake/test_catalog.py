@@ -1,0 +1,118 @@
+import random
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import duckdb
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpc_assets.lake.build import build
+from hpc_assets.lake.catalog import publish
+from hpc_assets.lake.commit import Address
+from tests.lake.toy import open_toy, run_toy
+
+
+def query(root, text):
+    with duckdb.connect(root / "catalog.duckdb", read_only=True) as db:
+        return db.execute(text).fetchall()
+
+
+def sums(root):
+    tables = ", ".join(f"(SELECT sum(n) FROM {name})" for name in ("number", "doubled", "total"))
+    return query(root, f"SELECT {tables}")[0]
+
+
+def test_a_table_not_yet_built_is_a_typed_empty_view(tmp_path):
+    run_toy(tmp_path, 1, "number")
+    assert query(tmp_path, "FROM total") == []
+    assert query(tmp_path, "SELECT column_type FROM (DESCRIBE total)") == [("INTEGER",)]
+
+
+def test_partition_values_stay_text_and_comments_are_kept(tmp_path):
+    run_toy(tmp_path, 1)
+    assert query(tmp_path, "FROM number") == [("007", 1), ("all", 1)]
+    comment = "SELECT comment FROM duckdb_views() WHERE view_name = 'number'"
+    assert query(tmp_path, comment) == [("It's read from a file.",)]
+
+
+def test_the_last_whole_generation_is_served_until_the_next_is_whole(tmp_path):
+    run_toy(tmp_path, 1)
+    run_toy(tmp_path, 2, "doubled")
+    assert sums(tmp_path) == (2, 4, 4)
+    assert query(tmp_path, "SELECT asset FROM commits WHERE is_latest") == [("total",)]
+    run_toy(tmp_path, 2)
+    assert sums(tmp_path) == (4, 8, 8)
+
+
+def test_a_failed_run_takes_nothing_away(tmp_path):
+    run_toy(tmp_path, 1)
+    with pytest.raises(RuntimeError, match="unlucky"):
+        run_toy(tmp_path, 13)
+    assert sums(tmp_path) == (2, 4, 4)
+
+
+def test_a_removed_cohort_goes_once_nothing_rests_on_it(tmp_path):
+    run_toy(tmp_path, 1)
+    run_toy(tmp_path, 1, "doubled", cohorts=("007",))
+    assert sums(tmp_path) == (2, 4, 4)
+    run_toy(tmp_path, 1, cohorts=("007",))
+    assert sums(tmp_path) == (1, 2, 2)
+
+
+@pytest.mark.parametrize("name", ["it's [1] *?", "n=5", 'naïve "100%"; {a,b}'])
+def test_a_lake_can_move_to_any_folder(tmp_path, name):
+    run_toy(tmp_path / "old", 1)
+    (tmp_path / "old").rename(moved := tmp_path / name)
+    publish(*open_toy(moved))
+    assert sums(moved) == (2, 4, 4)
+    assert run_toy(moved, 1) == set()
+
+
+def test_the_file_has_the_storage_version_of_duckdb_1(tmp_path):
+    run_toy(tmp_path, 1)
+    assert struct.unpack("<8x4sQ", (tmp_path / "catalog.duckdb").read_bytes()[:20]) == (b"DUCK", 64)
+
+
+@settings(max_examples=10)
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 3), st.sampled_from(["007", "all"]), st.integers(1, 3)), max_size=5
+    )
+)
+def test_any_order_of_partial_runs_serves_tables_that_agree(runs):
+    with tempfile.TemporaryDirectory() as folder:
+        run_toy(root := Path(folder), 1)
+        for value, cohort, depth in runs:
+            (root / "input.txt").write_text(str(value))
+            for asset in ("number", "doubled")[:depth]:
+                build(*open_toy(root), Address(asset, cohort))
+            if depth == 3:
+                run_toy(root, value)
+            numbers, doubled, total = sums(root)
+            assert 2 * numbers == doubled == total
+
+
+def test_readers_see_whole_generations_while_writers_are_killed(tmp_path):
+    run_toy(tmp_path, 14)
+    script = (
+        "import itertools, pathlib, sys; from tests.lake.toy import run_toy\n"
+        "for n in itertools.count(int(sys.argv[2])):\n"
+        "    run_toy(pathlib.Path(sys.argv[1]), n); print(flush=True)"
+    )
+    rng, seen = random.Random(0), set()
+    for start in (1000, 2000, 3000, 4000):
+        command = [sys.executable, "-c", script, tmp_path, str(start)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+            writer.stdout.readline()
+            for _ in range(8):
+                seen.add(sums(tmp_path))
+                time.sleep(rng.uniform(0, 0.05))
+            writer.kill()
+        seen.add(sums(tmp_path))
+    assert len(seen) >= 4
+    assert all(2 * numbers == doubled == total for numbers, doubled, total in seen)

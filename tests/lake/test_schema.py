@@ -1,0 +1,38 @@
+import polars as pl
+import pytest
+
+from hpc_assets.lake.schema import Column, SchemaError, Table
+
+TABLE = Table(
+    "t",
+    "",
+    (
+        Column("id", "INTEGER", ""),
+        Column("z", "FLOAT[]", ""),
+        Column("note", "VARCHAR", "", is_nullable=True),
+    ),
+    key=("id",),
+)
+GOOD = {"note": [None, None], "z": [[1.0], [2.0]], "id": [2, 1]}
+
+
+def test_a_frame_gets_the_declared_types_and_order():
+    frame = TABLE.conform(pl.DataFrame(GOOD))
+    assert frame.schema == TABLE.schema
+    assert frame.rows() == [(1, [2.0], None), (2, [1.0], None)]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"id": [1, 1]}, "repeat the key"),
+        ({"id": [1, None]}, "has nulls"),
+        ({"id": [1.5, 2.5]}, "Float64, not Int32"),
+        ({"note": [7, 8]}, "Int64, not String"),
+        ({"z": [[1.0], [float("nan")]]}, "not finite"),
+        ({"extra": [1, 2]}, "not declared"),
+    ],
+)
+def test_a_frame_that_breaks_the_declaration_is_refused(change, cause):
+    with pytest.raises(SchemaError, match=cause):
+        TABLE.conform(pl.DataFrame(GOOD | change))

@@ -1,0 +1,60 @@
+"""No held-out outcome reaches a fit, and no patient is on both sides of a validation."""
+
+import shutil
+
+import polars as pl
+
+COEFFICIENTS = "SELECT hpc, beta, mean, sd FROM cox_model WHERE fold = ? ORDER BY hpc"
+EXTERNAL = "SELECT n_patients FROM evaluation WHERE kind = 'external'"
+
+
+def test_shuffling_a_folds_outcomes_leaves_its_coefficients_unchanged(study):
+    study.change(atlas={"resolutions": [1.0]}, survival={"alpha_range": [0.2, 0.2]})
+    study.run()
+    folds, before = study.sql("FROM folds"), {f: study.sql(COEFFICIENTS, f) for f in "012"}
+    is_held_out = pl.col("patient_id").is_in([id_ for id_, fold in folds if fold == "1"])
+
+    def shuffle(table):
+        shuffled = table.filter(is_held_out).with_columns(pl.col("os_days", "os_event").shuffle(3))
+        return pl.concat([table.filter(~is_held_out), shuffled])
+
+    study.edit_table("hospital/clinical.csv", shuffle)
+    assert "cox_model" in study.run(refit=True)
+    assert study.sql("FROM folds") == folds
+    assert study.sql(COEFFICIENTS, "1") == before["1"] != []
+    assert all(study.sql(COEFFICIENTS, fold) != before[fold] for fold in "02")
+
+
+def test_another_cohorts_outcomes_reach_only_its_evaluation(study):
+    study.edit_table("trial/clinical.csv", lambda t: t.with_columns(pl.col("os_days").reverse()))
+    assert study.run(refit=True) == {"outcomes", "evaluation"}
+
+
+def test_a_discovery_patient_in_another_cohort_is_scored_but_not_evaluated(study):
+    shutil.copy(
+        study.folder / "hospital/slides/SYN-H001-A.svs",
+        study.folder / "trial/slides/SYN-T001-A.svs",
+    )
+    for name in ("trial/manifest.csv", "trial/clinical.csv"):
+        study.edit_table(
+            name, lambda t: t.with_columns(pl.col("patient_id").replace("SYN-T005", "syn-h007"))
+        )
+    study.run()
+    seen = study.sql(
+        "SELECT patient_id FROM final.risk_scores WHERE cohort = 'trial' AND is_training"
+    )
+    assert sorted(seen) == [("SYN-T001",), ("syn-h007",)]
+    assert study.sql(EXTERNAL) == [(22,)]
+    assert set(study.problems("cohorts_are_independent")) == {"trial/SYN-T001", "trial/syn-h007"}
+
+
+def test_only_the_validation_arms_are_evaluated(study):
+    study.change(survival={"validation_arms": ["Control"]})
+    assert study.run() == {"evaluation"}
+    assert study.sql(EXTERNAL) == [(12,)]
+    study.change(survival={"validation_arms": ["placebo"]})
+    study.run()
+    assert study.sql("SELECT c_index FROM evaluation WHERE kind = 'external'") == [(None,)]
+    assert any(
+        "control, treated" in message for (message,) in study.sql("SELECT message FROM problems")
+    )

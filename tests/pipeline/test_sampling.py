@@ -1,0 +1,18 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpc_assets.pipeline.sampling import sample_rows
+
+
+@given(st.lists(st.integers(0, 20), max_size=8), st.integers(1, 100), st.integers(0, 9))
+def test_rows_are_distinct_and_inside_their_slides(counts, size, seed):
+    rows = sample_rows(counts, size, [seed])
+    assert sum(map(len, rows)) == min(size, sum(counts))
+    for drawn, count in zip(rows, counts, strict=True):
+        assert drawn.tolist() == sorted(set(drawn.tolist()) & set(range(count)))
+
+
+def test_every_tile_is_equally_likely():
+    sizes = [len(rows) for rows in sample_rows([10_000, 30_000, 60_000], 10_000, [0])]
+    np.testing.assert_allclose(sizes, [1000, 3000, 6000], atol=150)

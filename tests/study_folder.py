@@ -1,0 +1,56 @@
+"""A study on disk, run without Dagster and queried as a user would."""
+
+import subprocess
+import sys
+
+import duckdb
+import polars as pl
+import yaml
+
+from hpc_assets.lake.build import build
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.study.load import load_study
+
+
+class StudyFolder:
+    def __init__(self, folder):
+        self.folder, self.path = folder, folder / "study.yaml"
+
+    def change(self, **sections):
+        settings = yaml.safe_load(self.path.read_text()) if self.path.exists() else {}
+        for name, value in sections.items():
+            settings[name] = settings.get(name, {}) | value if isinstance(value, dict) else value
+        self.path.write_text(yaml.safe_dump(settings, sort_keys=False))
+
+    def edit_table(self, name, edit):
+        path = self.folder / name
+        edit(pl.read_csv(path)).write_csv(path)
+
+    def open(self):
+        graph = Graph(load_study(self.path), STEPS)
+        return Lake(graph.study.lake), graph
+
+    def run(self, *select, refit=False):
+        """Returns the names of the assets that were computed."""
+        lake, graph = self.open()
+        addresses = [
+            a for s in graph.with_upstream(select or graph.steps) for a in graph.addresses(s)
+        ]
+        return {a.asset for a in addresses if build(lake, graph, a, refit).is_new}
+
+    def hpc(self, *arguments):
+        command = [sys.executable, "-m", "hpc_assets", *arguments, "--study", self.path]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def sql(self, query, *parameters):
+        with duckdb.connect(self.folder / "lake/catalog.duckdb", read_only=True) as db:
+            return db.execute(query, parameters).fetchall()
+
+    def problems(self, check):
+        return dict(self.sql("SELECT subject, message FROM problems WHERE check_name = ?", check))
+
+    def files(self, pattern):
+        """Lake files with their inodes, which change when a file is written again."""
+        return {path: path.stat().st_ino for path in (self.folder / "lake").glob(pattern)}

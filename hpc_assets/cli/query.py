@@ -1,7 +1,7 @@
 """`hpc sql`."""
 
 import difflib
-from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 
@@ -14,13 +14,20 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 
 
-def ready_queries() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(SQL.glob("*.sql"))}
+class ReadyQuery(NamedTuple):
+    summary: str
+    text: str
+
+
+def ready_queries() -> dict[str, ReadyQuery]:
+    """The files in `sql/`. Each opens with a comment that sums it up."""
+    texts = {path.stem: path.read_text(encoding="utf-8") for path in sorted(SQL.glob("*.sql"))}
+    return {name: ReadyQuery(text.splitlines()[0][3:], text) for name, text in texts.items()}
 
 
 def list_ready_queries() -> None:
-    for name, path in ready_queries().items():
-        print(f"{name:<24}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('-- ')}")
+    for name, query in ready_queries().items():
+        print(f"{name:<24}{query.summary}")
 
 
 def print_query(lake: Lake, graph: Graph, query: str, output: str) -> None:
@@ -46,7 +53,7 @@ def print_query(lake: Lake, graph: Graph, query: str, output: str) -> None:
 def _text(query: str) -> str:
     ready, name = ready_queries(), query.strip().lower().removesuffix(".sql")
     if name in ready:
-        return ready[name].read_text(encoding="utf-8")
+        return ready[name].text
     if not name or name.isidentifier():
         nearest = difflib.get_close_matches(name, ready, n=1)
         hint = f"Did you mean '{nearest[0]}'?" if nearest else f"For a table, use 'FROM {name}'."

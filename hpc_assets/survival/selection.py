@@ -33,7 +33,8 @@ def choose(scores: pl.DataFrame) -> tuple[float, float, float] | None:
 
     `scores` has a row for each `fold`, `resolution` and `alpha`, whose `c_index` may be null or
     NaN. A candidate needs a score in every fold that scored any, or failing on a hard fold would
-    raise its mean. Ties go to the simpler model: the lower resolution, then the larger alpha.
+    raise its mean. Ties go to the lower resolution, then to the alpha nearest 1: C is flat at
+    both ends of the grid, where the hazards would be shrunk to nothing or not shrunk at all.
     """
     scored = scores.filter(pl.col("c_index").is_not_nan()).sort("fold")
     best = (
@@ -41,7 +42,7 @@ def choose(scores: pl.DataFrame) -> tuple[float, float, float] | None:
         .agg(pl.col("c_index").mean(), folds=pl.col("fold").n_unique())
         .filter(pl.col("folds") == scored["fold"].n_unique())
         .filter(pl.col("c_index") >= pl.col("c_index").max() - _TIED_WITHIN)
-        .sort("resolution", "alpha", descending=[False, True])
+        .sort("resolution", pl.col("alpha").log().abs(), "alpha")
     )
     if best.is_empty():
         return None

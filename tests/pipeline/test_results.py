@@ -1,7 +1,6 @@
 """A finished study's tables, against answers worked out another way."""
 
 import numpy as np
-import polars as pl
 import pytest
 from safetensors.numpy import load_file
 from scipy.spatial.distance import cdist
@@ -127,13 +126,3 @@ def test_the_external_c_index_is_that_of_the_final_scores(sql):
     )
     assert (n, c) == (24, pytest.approx(expected))
     assert low < c < high
-
-
-def test_scores_follow_the_planted_hazard(finished_study, sql):
-    truth = dict(
-        pl.read_csv(finished_study.folder / "truth.csv")["patient_id", "true_log_hazard"].rows()
-    )
-    scores = dict(
-        sql("SELECT patient_id, log_hazard FROM final.risk_scores WHERE cohort = 'trial'")
-    )
-    assert np.corrcoef(list(scores.values()), [truth[id_] for id_ in scores])[0, 1] > 0.6

@@ -35,7 +35,9 @@ def test_scores_are_nan_without_deaths_or_without_held_out_patients(cohort):
         pytest.param({(1, 1): [0.9, None], (2, 1): [0.6, 0.6]}, (2, 1, 0.6), id="null"),
         pytest.param({(1, 1): [0.9, np.nan], (2, 1): [0.6, 0.6]}, (2, 1, 0.6), id="NaN"),
         pytest.param({(1, 1): [0.9], (2, 1): [0.6, 0.6]}, (2, 1, 0.6), id="absent row"),
-        pytest.param({(2, 9): [0.6], (1, 1): [0.6], (1, 5): [0.6]}, (1, 5, 0.6), id="tie"),
+        pytest.param(
+            {(2, 1): [0.6], (1, 0.1): [0.6], (1, 5): [0.6], (1, 99): [0.6]}, (1, 5, 0.6), id="tie"
+        ),
         pytest.param({(1, 1): [0.3, 0.0], (2, 1): [0.1, 0.2]}, (1, 1, 0.15), id="rounded tie"),
         pytest.param({(1, 1): [0.9, None], (2, 1): [None, 0.6]}, None, id="none eligible"),
         pytest.param({(1, 1): [None, None]}, None, id="all null"),

@@ -73,7 +73,7 @@ def lineage(lake: Lake, graph: Graph, commit: Commit) -> str:
     sources = (
         lake.head(source) for source in dict.fromkeys(s for _, s in graph.sources(commit.address))
     )
-    return digest(commit.key, [source and source.data_version for source in sources])
+    return digest(commit.key, [each and each.data_version for each in (commit, *sources)])
 
 
 @contextmanager

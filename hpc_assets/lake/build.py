@@ -5,14 +5,12 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from pydantic_core import to_jsonable_python
-
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address, Commit, Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.schema import SchemaError, Table
+from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work, settings_of
 from hpc_assets.lake.store import Lake
 from hpc_assets.progress import log
@@ -49,6 +47,13 @@ class Snapshot:
                 keys[str(source)][table.name] = commit.tables[table.name].key
         return dict(keys)
 
+    def inputs(self, address: Address) -> dict[Table, list[Stored]]:
+        parts: dict[Table, list[Stored]] = defaultdict(list)
+        for table, source in self._graph.sources(address):
+            if commit := self.current(source):
+                parts[table].append(commit.tables[table.name])
+        return dict(parts)
+
     def _look_up(self, address: Address) -> Commit | None:
         step, head = self._graph.steps[address.asset], self._lake.head(address)
         is_current = (
@@ -79,38 +84,34 @@ def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -
         )
     settings, reads = settings_of(graph.study, step.settings), snapshot.reads(address)
     key, head = digest(address, step.version, settings, reads), lake.head(address)
-    scratch = lake.root / "scratch" / key
 
-    commit = None if step.always_runs else lake.earlier(address, key)
-    is_new = commit is None or not lake.is_intact(commit)
-    if commit is None or is_new:
-        inputs: dict[Table, list[Stored]] = {table: [] for table in step.reads}
-        for table, source in graph.sources(address):
-            if upstream := snapshot.current(source):
-                inputs[table].append(upstream.tables[table.name])
-        work = Work(graph.study, lake, address, inputs, head, scratch, refit)
-        work.problems = {name: [] for name in step.checks}
-        if not step.always_runs:
-            log.info(f"Computing {address}")
-        step.compute(work)
-        if odd := set(work.tables) ^ {table.name for table in step.writes}:
-            raise SchemaError(f"{address}: tables {sorted(odd)} are missing or not declared")
-        if step.always_runs:
-            key = digest(key, to_jsonable_python([work.tables, work.problems, work.facts]))
-        commit = Commit(
-            address=address,
-            key=key,
-            version=step.version,
-            settings=settings,
-            reads=reads,
-            tables=work.tables,
-            problems=work.problems,
-            facts=work.facts,
-            committed_at=datetime.now(UTC),
-        )
-        if step.always_runs and head and head.key == key:
-            commit, is_new = head, False
-    if commit != head:
-        lake.commit(commit)
+    cached = (
+        None if step.always_runs or (refit and step.runs_on_refit) else lake.earlier(address, key)
+    )
+    if cached and lake.is_intact(cached):
+        if cached != head:
+            lake.commit(cached)
+        return Built(cached, is_new=False)
+
+    was_intact = head is not None and lake.is_intact(head)
+    scratch = lake.root / "scratch" / key
+    work = Work(graph.study, lake, address, snapshot.inputs(address), head, scratch, refit)
+    if not step.always_runs:
+        log.info(f"Computing {address}")
+    step.run(work)
+    commit = Commit(
+        address=address,
+        key=key,
+        version=step.version,
+        settings=settings,
+        reads=reads,
+        tables=work.tables,
+        problems=work.problems,
+        facts=work.facts,
+        committed_at=datetime.now(UTC),
+    )
+    if head and was_intact and head.has_result_of(commit):
+        return Built(head, is_new=False)
+    lake.commit(commit)
     shutil.rmtree(scratch, ignore_errors=True)
-    return Built(commit, is_new)
+    return Built(commit, is_new=True)

@@ -52,5 +52,8 @@ class Commit(BaseModel, frozen=True):
     def data_version(self) -> str:
         return digest({name: stored.key for name, stored in self.tables.items()})
 
+    def has_result_of(self, other: "Commit") -> bool:
+        return self == other.model_copy(update={"committed_at": self.committed_at})
+
     def provides(self, keys: dict[str, str]) -> bool:
         return all(name in self.tables and self.tables[name].key == k for name, k in keys.items())

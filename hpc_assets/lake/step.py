@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from hpc_assets.errors import Problem
 from hpc_assets.lake.commit import Address, Commit, Fact, Stored
-from hpc_assets.lake.schema import Table
+from hpc_assets.lake.schema import SchemaError, Table
 from hpc_assets.lake.store import Lake
 from hpc_assets.study.model import Study
 
@@ -92,12 +92,20 @@ class Step:
     """Raise this when the same inputs come to give another result."""
     always_runs: bool = False
     """It looks at files outside the lake, so no key can tell that it is up to date."""
+    runs_on_refit: bool = False
+    """It looks outside the lake too, but its result stays pinned until a refit."""
     lock: str | None = None
     """Steps that name the same lock take turns."""
     compute: Callable[[Work], None] = field(default=lambda _: None, repr=False)
 
     def __call__(self, compute: Callable[[Work], None]) -> "Step":
         return replace(self, compute=compute)
+
+    def run(self, work: Work) -> None:
+        work.problems = {name: [] for name in self.checks}
+        self.compute(work)
+        if odd := set(work.tables) ^ {table.name for table in self.writes}:
+            raise SchemaError(f"{work.address}: tables {sorted(odd)} are missing or not declared")
 
     @property
     def name(self) -> str:

@@ -88,6 +88,7 @@ def tiles(work: Work) -> None:
     reads=(TRAINING_SET,),
     settings=PIXEL_SETTINGS,
     version=VERSION,
+    runs_on_refit=True,
     lock="tiling",
 )
 def training_tiles(work: Work) -> None:

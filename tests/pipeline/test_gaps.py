@@ -12,6 +12,10 @@ from hpc_assets.pipeline import packing
 from hpc_assets.workers import Lost
 
 
+def crash_on_all(work, label, function, jobs):
+    return [(job, Lost("it crashed")) for job in jobs]
+
+
 def test_every_bad_slide_has_a_status_and_a_reason(study):
     folder = study.folder / "extra"
     (folder / "sub").mkdir(parents=True)
@@ -66,9 +70,7 @@ def test_a_slide_that_crashes_the_reader_is_quarantined_until_it_is_touched(stud
     slide.write_bytes(slide.read_bytes() + b"\0")
     status = "SELECT status FROM slides WHERE slide_id = 'SYN-T001-A'"
     with monkeypatch.context() as patch:
-        patch.setattr(
-            packing, "map_slides", lambda *a: [(job, Lost("it crashed")) for job in a[-1]]
-        )
+        patch.setattr(packing, "map_slides", crash_on_all)
         study.run()
     assert study.sql(status) == [("quarantined",)]
     assert study.run("tiles") == set()
@@ -114,3 +116,14 @@ def test_an_unmounted_slide_folder_is_an_error_and_nothing_is_lost(study, finish
     with pytest.raises(StudyError, match="holds no slides"):
         study.run()
     assert study.sql("FROM risk_scores") == finished_study.sql("FROM risk_scores")
+
+
+def test_a_pinned_slide_that_once_failed_is_fitted_on_after_a_refit(study, monkeypatch):
+    slide = study.folder / "hospital/slides/SYN-H001-A.svs"
+    slide.write_bytes(slide.read_bytes() + b"\0")
+    with monkeypatch.context() as patch:
+        patch.setattr(packing, "map_slides", crash_on_all)
+        study.run("training_tiles", refit=True)
+    slide.touch()
+    assert study.run("training_tiles") == set()
+    assert study.run("training_tiles", refit=True) == {"training_tiles"}

@@ -31,7 +31,8 @@ def open_instance(lake: Lake) -> dg.DagsterInstance:
 def run_lock(lake_root: Path) -> dg.ResourceDefinition:
     @dg.resource(description="A file lock that shows that the run's process is alive.")
     def hold(context: dg.InitResourceContext) -> Iterator[None]:
-        marker = lake_root / "running" / f"{context.run_id}.run"
+        assert context.run is not None
+        marker = lake_root / "running" / f"{context.run.run_id}.run"
         with FileLock(marker.with_suffix(".lock")):
             marker.touch()
             try:

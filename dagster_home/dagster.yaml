@@ -7,3 +7,7 @@ telemetry:
 concurrency:
   runs:
     max_concurrent_runs: 3
+
+# The first-visit dialog asks for an email address.
+nux:
+  enabled: false

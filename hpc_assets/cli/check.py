@@ -10,10 +10,10 @@ from hpc_assets.errors import StudyError
 from hpc_assets.inputs.clinical import read_clinical
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.lake.build import build
-from hpc_assets.lake.commit import Address, Commit
+from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS, SLIDES
+from hpc_assets.pipeline.intake import COHORTS, OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.overlap import overlap_problems, shared_patients
 from hpc_assets.pipeline.steps import INPUT_STEPS
 from hpc_assets.slides.files import find_slides
@@ -23,7 +23,7 @@ from hpc_assets.study.model import Cohort, Study
 def check_inputs(lake: Lake, graph: Graph) -> None:
     study = graph.study
     errors: list[str] = []
-    commits: list[Commit] = []
+    commits = [build(lake, graph, Address(COHORTS.name)).commit]
     for name, cohort in study.cohorts.items():
         if found := _unreadable(cohort):
             errors += found

@@ -27,7 +27,7 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
     print(f"\nComputed {len(computed)} of {len(addresses)} partitions; the rest were up to date.")
     print_header(graph.study)
     print()
-    print_query(lake, graph, "cohorts", "table")
+    print_query(lake, graph, "overview", "table")
     if any(EVALUATION.name in c.tables and c.tables[EVALUATION.name].rows for c in commits):
         print()
         print_query(lake, graph, "c_index", "table")

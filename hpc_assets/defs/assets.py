@@ -32,7 +32,7 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
         name=step.name,
         description=("Synthetic data. " if study.synthetic else "") + step.description,
         group_name=step.group,
-        deps=sorted({graph.writer[read].name for read in step.reads}),
+        deps=sorted(graph.parents(step)),
         partitions_def=partitions,
         code_version=digest(step.version, settings_of(study, step.settings)),
         metadata={"dagster/column_schema": column_schema(table), "dagster/table_name": table.name}

@@ -44,7 +44,7 @@ def publish(lake: Lake, graph: Graph) -> None:
         before = {name: commit for name, commit in last.commits.items() if lake.is_intact(commit)}
         served = next_generation(heads, before)
         statements = list(_views(lake, graph, served, heads))
-        frames = records(graph.study, served, heads)
+        frames = records(served, heads)
         fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
         if fingerprint == last.fingerprint and lake.catalog.exists():
             return

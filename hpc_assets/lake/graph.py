@@ -34,6 +34,9 @@ class Graph:
                 if all(own.get(name, value) == value for name, value in source.partition.items()):
                     yield table, source
 
+    def parents(self, step: Step) -> set[str]:
+        return {self.writer[table].name for table in (*step.reads, *step.after)}
+
     def with_upstream(self, names: Iterable[str]) -> list[Step]:
         wanted = set(names)
         if unknown := sorted(wanted - set(self.steps)):
@@ -46,5 +49,5 @@ class Graph:
             raise StudyError(f"There is no asset '{unknown[0]}'. {hint}")
         for step in reversed(self.steps.values()):
             if step.name in wanted:
-                wanted |= {self.writer[table].name for table in step.reads}
+                wanted |= self.parents(step)
         return [step for step in self.steps.values() if step.name in wanted]

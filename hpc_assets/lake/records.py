@@ -1,4 +1,4 @@
-"""The catalog's tables about the lake itself: the study, its commits and their problems."""
+"""The catalog's tables about the lake itself: its commits and their problems."""
 
 import json
 from collections.abc import Mapping
@@ -7,21 +7,11 @@ import polars as pl
 
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.schema import Column, Table
-from hpc_assets.study.model import Study
 
 _ADDRESS = (
     Column("asset", "VARCHAR", "The asset."),
     Column("cohort", "VARCHAR", "The partition's cohort, if it has one.", True),
     Column("fold", "VARCHAR", "The partition's fold, if it has one.", True),
-)
-STUDY = Table(
-    "study",
-    "The study, in one row.",
-    (
-        Column("discovery", "VARCHAR", "The cohort that models are fitted on."),
-        Column("is_synthetic", "BOOLEAN", "The slides and patients are made up."),
-    ),
-    key=("discovery",),
 )
 COMMITS = Table(
     "commits",
@@ -48,12 +38,10 @@ PROBLEMS = Table(
     ),
     key=("asset", "cohort", "fold", "check_name", "subject", "message"),
 )
-RECORD_TABLES = (STUDY, COMMITS, PROBLEMS)
+RECORD_TABLES = (COMMITS, PROBLEMS)
 
 
-def records(
-    study: Study, served: Mapping[str, Commit], heads: Mapping[str, Commit]
-) -> dict[Table, pl.DataFrame]:
+def records(served: Mapping[str, Commit], heads: Mapping[str, Commit]) -> dict[Table, pl.DataFrame]:
     commits = [
         (
             *commit.address,
@@ -73,7 +61,6 @@ def records(
         for problem in dict.fromkeys(found)
     ]
     return {
-        STUDY: STUDY.from_rows([(study.discovery, study.synthetic)]),
         COMMITS: COMMITS.from_rows(commits),
         PROBLEMS: PROBLEMS.from_rows(problems),
     }

@@ -83,6 +83,8 @@ class Step:
     writes: tuple[Table, ...]
     """The first is named like the asset."""
     reads: tuple[Table, ...] = ()
+    after: tuple[Table, ...] = ()
+    """Tables that come first in the lineage, but are not read."""
     partitioned_by: tuple[Dimension, ...] = ()
     settings: tuple[str, ...] = ()
     """Dotted names of the settings that the result depends on."""

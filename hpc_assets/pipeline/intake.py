@@ -1,10 +1,20 @@
-"""The user's files as the tables `slides`, `patients` and `outcomes`."""
+"""The user's files as the tables `cohorts`, `slides`, `patients` and `outcomes`."""
 
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.roster import clinical_of, list_patients, list_slides
 
+COHORTS = Table(
+    "cohorts",
+    "The cohorts in study.yaml.",
+    (
+        c.COHORT,
+        Column("is_discovery", "BOOLEAN", "Models are fitted on this cohort."),
+        Column("is_synthetic", "BOOLEAN", "The slides and patients are made up."),
+    ),
+    key=("cohort",),
+)
 SLIDES = Table(
     "slides",
     "Every slide file found, used or not.",
@@ -50,9 +60,20 @@ OUTCOMES = Table(
 )
 
 
+# With a root that has no partitions, Dagster's "Materialize all" takes every cohort and fold.
+# Otherwise it starts from chosen cohorts, from which no fold can be reached, and fails.
+@Step(group="inputs", writes=(COHORTS,), always_runs=True)
+def cohorts(work: Work) -> None:
+    """The cohorts in study.yaml."""
+    study = work.study
+    rows = [(name, name == study.discovery, study.synthetic) for name in study.cohorts]
+    work.write(COHORTS, COHORTS.from_rows(rows))
+
+
 @Step(
     group="inputs",
     writes=(SLIDES,),
+    after=(COHORTS,),
     partitioned_by=("cohort",),
     settings=("tiling.mpp",),
     checks={
@@ -85,6 +106,7 @@ def patients(work: Work) -> None:
 @Step(
     group="inputs",
     writes=(OUTCOMES,),
+    after=(COHORTS,),
     partitioned_by=("cohort",),
     checks={"clinical_values_are_usable": "Every value in the clinical table could be used."},
     always_runs=True,

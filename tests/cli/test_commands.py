@@ -49,7 +49,7 @@ def test_run_selects_an_asset_and_what_it_needs(study):
     result = study.hpc("run", "--select", "tiles")
     assert result.returncode == 0, result.stderr
     assert "synthetic" in result.stdout
-    assert study.sql("SELECT DISTINCT asset FROM commits ORDER BY 1") == [("slides",), ("tiles",)]
+    assert set(study.sql("SELECT asset FROM commits")) == {("cohorts",), ("slides",), ("tiles",)}
 
 
 def test_run_suggests_an_assets_name(finished_study):

@@ -12,7 +12,7 @@ def test_the_demo_recovers_its_planted_signal_and_a_second_run_computes_nothing(
     assert "Warning" not in result.stdout + result.stderr
 
     demo = StudyFolder(tmp_path / "demo")
-    assert demo.sql("SELECT is_synthetic FROM study") == [(True,)]
+    assert demo.sql("SELECT DISTINCT is_synthetic FROM cohorts") == [(True,)]
     ((c_index,),) = demo.sql("SELECT c_index FROM evaluation WHERE kind = 'external'")
     ((agreement,),) = demo.sql(
         "SELECT corr(log_hazard, true_log_hazard) FROM final.risk_scores "

@@ -65,6 +65,6 @@ def test_a_bad_query_is_explained(ask, query, message):
 
 
 def test_a_moved_lake_reads_its_own_files(ask, study):
-    ask("cohorts", study=study)
+    ask("overview", study=study)
     ((view,),) = study.sql("SELECT sql FROM duckdb_views() WHERE view_name = 'folds'")
     assert str(study.folder) in view

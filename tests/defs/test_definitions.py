@@ -28,6 +28,11 @@ def test_the_fit_chain_depends_on_nothing_outside_itself(assets):
     assert {dep.asset_key.to_user_string() for name in fit for dep in assets[name].deps} <= fit
 
 
+def test_no_root_is_partitioned_so_the_ui_backfills_every_partition(assets):
+    roots = {name: spec.partitions_def for name, spec in assets.items() if not spec.deps}
+    assert roots == {"cohorts": None, "training_set": None}
+
+
 def test_partitions_are_cohorts_folds_and_both(assets):
     keys = {
         n: assets[n].partitions_def.get_partition_keys() for n in ("tiles", "atlas", "risk_scores")

@@ -35,8 +35,8 @@ def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(stud
 
     runs = instance.get_runs_count()
     assert walk(instance, lake, graph, STEPS, refit=False) == []
-    # Only the steps that look at the user's files: each cohort's, and the training set's.
-    assert instance.get_runs_count() == runs + 3
+    # Only the steps that look at the user's files: the cohorts, each of them, and the pin.
+    assert instance.get_runs_count() == runs + 4
 
 
 def test_the_refit_tag_reaches_the_pin(study, instance):

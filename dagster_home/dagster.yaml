@@ -11,3 +11,9 @@ concurrency:
 # The first-visit dialog asks for an email address.
 nux:
   enabled: false
+
+# Progress and errors are in the event log. Capturing stdout too takes helper processes for each
+# run, which print tracebacks on Ctrl-C.
+compute_logs:
+  module: dagster.core.storage.noop_compute_log_manager
+  class: NoOpComputeLogManager

@@ -16,6 +16,7 @@ from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.intake import COHORTS, OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.overlap import overlap_problems, shared_patients
 from hpc_assets.pipeline.steps import INPUT_STEPS
+from hpc_assets.pipeline.training_set import TRAINING_SET
 from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort, Study
 
@@ -29,6 +30,12 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
             errors += found
         else:
             commits += (build(lake, graph, Address(s.name, name)).commit for s in INPUT_STEPS)
+
+    if not errors and lake.head(pin := Address(TRAINING_SET.name)):
+        try:
+            commits.append(build(lake, graph, pin).commit)
+        except StudyError as error:
+            errors.append(str(error))
 
     slides, patients, outcomes = (
         lake.read(table, [c.tables[table.name] for c in commits if table.name in c.tables])

@@ -9,7 +9,7 @@ import dagster as dg
 from hpc_assets.lake.build import Built
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.schema import Table
-from hpc_assets.lake.store import Lake, scan
+from hpc_assets.lake.store import Lake, read_files
 
 _PREVIEW_ROWS = 8
 _PROBLEMS_SHOWN = 100
@@ -33,7 +33,7 @@ def describe(lake: Lake, table: Table, built: Built) -> dict[str, Any]:
     commit = built.commit
     stored = commit.tables[table.name]
     first_file = lake.paths([stored])[:1]
-    rows = scan(first_file).head(_PREVIEW_ROWS).collect().to_dicts() if first_file else []
+    rows = read_files(first_file, limit=_PREVIEW_ROWS).to_dicts() if first_file else []
     return {
         "dagster/row_count": stored.rows,
         "preview": _table(rows, table.schema),

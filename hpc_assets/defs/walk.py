@@ -1,6 +1,6 @@
 """Materialising a study as a series of Dagster runs, since one run has one partition."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import dagster as dg
@@ -8,8 +8,7 @@ import dagster as dg
 from hpc_assets.defs.assets import LINEAGE, REFIT_TAG, as_asset, lineage
 from hpc_assets.defs.instance import RUN_LOCK, run_lock
 from hpc_assets.defs.partitions import partition_key
-from hpc_assets.errors import StudyError
-from hpc_assets.lake.build import Snapshot
+from hpc_assets.lake.build import Snapshot, StaleInputError
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.step import Step
@@ -18,6 +17,7 @@ from hpc_assets.progress import log
 
 # Progress has its own lines, and an error is raised to the caller.
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+_MOST_RESTARTS = 3
 
 
 def walk(
@@ -26,12 +26,25 @@ def walk(
     """Bring `steps` up to date. Returns the partitions that had to be computed."""
     assets = [as_asset(graph, step) for step in graph.steps.values()]
     computed: list[Address] = []
+    restarts_left = _MOST_RESTARTS
+    while True:
+        try:
+            for addresses in _runs(graph, steps):
+                if due := _due(instance, lake, graph, addresses):
+                    names = _materialise(instance, lake, assets, due, refit)
+                    computed += (address for address in due if address.asset in names)
+                    refit = refit and not any(graph.steps[a.asset].runs_on_refit for a in due)
+            return list(dict.fromkeys(computed))
+        except StaleInputError:
+            if not restarts_left:
+                raise
+            restarts_left -= 1
+            log.info("Another command has changed the inputs. Catching up.")
+
+
+def _runs(graph: Graph, steps: Sequence[Step]) -> Iterator[Sequence[Address]]:
     for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
-        for addresses in zip(*map(graph.addresses, neighbours), strict=True):
-            if due := _due(instance, lake, graph, addresses):
-                names = _materialise(instance, lake, assets, due, refit)
-                computed += (address for address in due if address.asset in names)
-    return computed
+        yield from zip(*map(graph.addresses, neighbours), strict=True)
 
 
 def _due(
@@ -75,7 +88,7 @@ def _materialise(
             tags={REFIT_TAG: "true"} if refit else None,
         )
     except dg.Failure as failure:
-        raise StudyError(failure.description) from failure
+        raise (failure.__cause__ or failure) from None
     except dg.DagsterExecutionInterruptedError as error:
         raise KeyboardInterrupt from error
     if not result.success:

@@ -16,6 +16,10 @@ from hpc_assets.lake.store import Lake
 from hpc_assets.progress import log
 
 
+class StaleInputError(StudyError):
+    """Something above this partition has to be materialised first."""
+
+
 class Built(NamedTuple):
     commit: Commit
     is_new: bool
@@ -78,7 +82,7 @@ def build(lake: Lake, graph: Graph, address: Address, refit: bool = False) -> Bu
 def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -> Built:
     step, snapshot = graph.steps[address.asset], Snapshot(lake, graph)
     if stale := snapshot.first_stale_source(address):
-        raise StudyError(
+        raise StaleInputError(
             f"{address} needs {stale}, which is missing or out of date. Materialise it and the "
             f"assets in between first, or run `hpc run --select {address.asset}`."
         )

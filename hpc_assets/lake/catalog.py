@@ -16,7 +16,7 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.records import records
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step
-from hpc_assets.lake.store import Lake, read_record, scan
+from hpc_assets.lake.store import Lake, read_files, read_record
 
 # So that DuckDB 1.x clients can open the file.
 _STORAGE_VERSION = "v1.0.0"
@@ -40,9 +40,8 @@ def publish(lake: Lake, graph: Graph) -> None:
     with lake.lock("catalog"):
         last = published(lake)
         latest = filter(None, map(lake.head, graph.all_addresses()))
-        heads = {str(commit.address): commit for commit in latest if lake.is_intact(commit)}
-        before = {name: commit for name, commit in last.commits.items() if lake.is_intact(commit)}
-        served = next_generation(heads, before)
+        heads = {str(commit.address): commit for commit in latest}
+        served = next_generation(heads, last.commits)
         statements = list(_views(lake, graph, served, heads))
         frames = records(served, heads)
         fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
@@ -105,8 +104,8 @@ def _parts(name: str, commits: Mapping[str, Commit], fold: str | None = None) ->
 
 def _chosen_resolution(lake: Lake, served: Mapping[str, Commit]) -> str:
     """As a literal, which lets DuckDB skip the other resolutions' row groups."""
-    paths = lake.paths(_parts("chosen_model", served))
-    return f"'{scan(paths).collect()['resolution'].item()!r}'::DOUBLE" if paths else "NULL"
+    paths = [path for path in lake.paths(_parts("chosen_model", served)) if path.exists()]
+    return f"'{read_files(paths, 'resolution').item()!r}'::DOUBLE" if paths else "NULL"
 
 
 def _comments(kind: str, name: str, table: Table) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from hpc_assets.errors import Problem
 from hpc_assets.lake.files import digest
 
-Fact = str | int | float
+Fact = str | bool | int | float
 
 
 class Address(NamedTuple):

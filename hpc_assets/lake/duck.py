@@ -24,9 +24,12 @@ def quote(text: str) -> str:
 
 
 def select_files(table: Table, paths: Sequence[Path]) -> str:
+    nulls = ", ".join(f'NULL::{c.sql_type} AS "{c.name}"' for c in table.columns)
     if not paths:
-        nulls = ", ".join(f'NULL::{c.sql_type} AS "{c.name}"' for c in table.columns)
         return f"SELECT {nulls} WHERE false"
+    # An error for this table alone: the others stay readable, and no rows go missing silently.
+    if gone := next((path for path in paths if not path.exists()), None):
+        return f"SELECT {nulls} WHERE error({quote(f'{gone} is gone. `hpc run` restores it.')})"
     # DuckDB takes every path for a pattern, and a folder named `a=b` for a column.
     files = ", ".join(quote(glob.escape(str(path))) for path in paths)
     return f"SELECT * FROM read_parquet([{files}], hive_partitioning = false)"

@@ -10,19 +10,13 @@ def next_generation(heads: Mapping[str, Commit], served: Mapping[str, Commit]) -
 
     A new commit waits until everything that was built on its predecessor has caught up.
     """
-    chosen, fallback = dict(heads), dict(served)
+    chosen = dict(heads)
+    # The served commits agree with each other, so each turn reverts a new one and the loop ends.
     while conflict := _first_conflict(chosen):
         reader, source = conflict
-        if chosen[reader] != fallback.get(reader):
-            to_revert = reader
-        elif source in fallback and fallback[source].provides(chosen[reader].reads[source]):
-            to_revert = source
-        else:
-            # What it was built on has lost its files.
-            to_revert = reader
-            del fallback[reader]
-        if to_revert in fallback:
-            chosen[to_revert] = fallback[to_revert]
+        to_revert = source if chosen[reader] == served.get(reader) else reader
+        if to_revert in served:
+            chosen[to_revert] = served[to_revert]
         else:
             del chosen[to_revert]
     return chosen

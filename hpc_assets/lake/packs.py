@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.files import atomic_file
-from hpc_assets.lake.store import scan
+from hpc_assets.lake.store import read_files
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Pack:
         return len(rows)
 
     def index(self) -> pl.DataFrame:
-        return scan([self.path("parquet")]).collect()
+        return read_files([self.path("parquet")])
 
     def read(self, offset: int, length: int) -> NDArray[np.uint8]:
         jpeg = np.fromfile(self.path("jpegs"), np.uint8, length, offset=offset)

@@ -93,7 +93,7 @@ class Step:
     version: int = 1
     """Raise this when the same inputs come to give another result."""
     always_runs: bool = False
-    """It looks at files outside the lake, so no key can tell that it is up to date."""
+    """It looks at the user's files or its own past, so no key can tell that it is up to date."""
     runs_on_refit: bool = False
     """It looks outside the lake too, but its result stays pinned until a refit."""
     lock: str | None = None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -23,12 +23,23 @@ FORMAT_VERSION = 1
 Record = TypeVar("Record", bound=BaseModel)
 
 
-def scan(files: Iterable[Path]) -> pl.LazyFrame:
-    return pl.scan_parquet(list(files), glob=False, hive_partitioning=False)
+def read_files(
+    files: Sequence[Path], *columns: str | pl.Expr, limit: int | None = None
+) -> pl.DataFrame:
+    scan = pl.scan_parquet(list(files), glob=False, hive_partitioning=False, n_rows=limit)
+    try:
+        return scan.select(columns or pl.all()).collect()
+    except (pl.exceptions.ComputeError, FileNotFoundError) as error:
+        if len(files) == 1:
+            message = f"{files[0]} is damaged or gone. Delete what is left of it, and `hpc run`."
+            raise StudyError(message) from error
+        for file in files:
+            read_files([file], *columns)
+        raise
 
 
-def count_rows(files: Iterable[Path]) -> int:
-    return int(scan(files).select(pl.len()).collect().item())
+def count_rows(files: Sequence[Path]) -> int:
+    return int(read_files(files, pl.len()).item())
 
 
 def read_record(path: Path, kind: type[Record]) -> Record | None:
@@ -92,7 +103,7 @@ class Lake:
         path = self.root / "tables" / table.name / key / f"{digest(labels)}.parquet"
         if not path.exists():
             twin = next(path.parent.glob("*.parquet"), None)
-            frame = scan([twin]).collect() if twin else compute()
+            frame = read_files([twin]) if twin else compute()
             frame = frame.with_columns(**{name: pl.lit(value) for name, value in labels.items()})
             with atomic_file(path) as file:
                 table.conform(frame).write_parquet(file)
@@ -104,7 +115,7 @@ class Lake:
 
     def gather(self, shards: Mapping[str, Path]) -> Stored:
         files = {slide: path.relative_to(self.root).as_posix() for slide, path in shards.items()}
-        rows = count_rows(shards.values()) if shards else 0
+        rows = count_rows(list(shards.values())) if shards else 0
         return Stored(key=digest(files), rows=rows, files=dict(sorted(files.items())))
 
     def paths(self, parts: Iterable[Stored]) -> list[Path]:
@@ -112,7 +123,7 @@ class Lake:
 
     def read(self, table: Table, parts: Iterable[Stored]) -> pl.DataFrame:
         paths = self.paths(parts)
-        return scan(paths).collect() if paths else table.empty()
+        return read_files(paths) if paths else table.empty()
 
     def is_intact(self, commit: Commit) -> bool:
         files = (f for t in commit.tables.values() for f in (*t.files.values(), t.model) if f)
@@ -123,15 +134,18 @@ class Lake:
         return read_record(self._head_path(address), Commit)
 
     def earlier(self, address: Address, key: str) -> Commit | None:
-        return read_record(self._commit_path(address, key), Commit)
+        """The last commit with this key. A step that looks outside the lake may have many."""
+        found = (read_record(path, Commit) for path in self._history(address, key).glob("*.json"))
+        return max(filter(None, found), key=lambda commit: commit.committed_at, default=None)
 
     def commit(self, commit: Commit) -> None:
         manifest = commit.model_dump_json(indent=1)
-        write_atomically(self._commit_path(commit.address, commit.key), manifest)
+        history = self._history(commit.address, commit.key)
+        write_atomically(history / f"{commit.data_version}.json", manifest)
         write_atomically(self._head_path(commit.address), manifest)
 
     def _head_path(self, address: Address) -> Path:
         return self.root / "heads" / f"{address}.json"
 
-    def _commit_path(self, address: Address, key: str) -> Path:
-        return self.root / "commits" / address.asset / f"{key}.json"
+    def _history(self, address: Address, key: str) -> Path:
+        return self.root / "commits" / address.asset / key

@@ -16,8 +16,9 @@ from hpc_assets.lake.step import Step, Work
 from hpc_assets.lake.store import count_rows
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
+from hpc_assets.pipeline.folds import FOLDS, without_held_out
 from hpc_assets.pipeline.sampling import sample_rows
-from hpc_assets.pipeline.training_set import FOLDS, TRAINING_SET, without_held_out
+from hpc_assets.pipeline.training_set import TRAINING_SET
 from hpc_assets.progress import progress
 
 if TYPE_CHECKING:
@@ -129,7 +130,7 @@ def label_slides(work: Work, embeddings: dict[str, Path]) -> dict[str, Path]:
 
 
 def _sample(work: Work) -> NDArray[np.float32]:
-    allowed = without_held_out(work, work.read(TRAINING_SET), work.fold).sort("sha256")
+    allowed = without_held_out(work, work.read(TRAINING_SET)).sort("sha256")
     by_slide = work.shards(TRAINING_EMBEDDINGS)
     # In order of content, so that file names do not decide the sample.
     shards = [by_slide[slide_id] for slide_id in allowed["slide_id"] if slide_id in by_slide]

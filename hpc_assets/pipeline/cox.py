@@ -11,7 +11,8 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.compositions import TRAINING_COMPOSITIONS, clr_matrix
-from hpc_assets.pipeline.training_set import FOLDS, TRAINING_OUTCOMES, follow_up
+from hpc_assets.pipeline.folds import FOLDS
+from hpc_assets.pipeline.training_set import TRAINING_OUTCOMES, follow_up
 from hpc_assets.progress import progress
 
 _FEWEST_EVENTS = 5
@@ -194,11 +195,16 @@ def _why_no_model(work: Work, patients: int, events: int) -> str:
         cause = "No pinned patient has an outcome. Give a clinical table, and `hpc run --refit`."
     elif endpoint not in pinned:
         cause = f"No '{endpoint}' outcomes. Set survival.endpoint to one of: {', '.join(pinned)}."
+    elif events < _FEWEST_EVENTS <= follow_up(work, TRAINING_OUTCOMES)["event"].sum():
+        cause = f"Only {patients} patients have enough tiles. Lower survival.min_tiles."
     elif events < _FEWEST_EVENTS:
         cause = (
             f"The {patients} patients with enough tiles and an outcome have {events} events, and "
             f"a model needs {_FEWEST_EVENTS}. Add follow-up, and `hpc run --refit`."
         )
     else:
-        cause = "No candidate could be scored in every fold. Try higher atlas.resolutions."
+        cause = (
+            "No candidate could be scored: a fold needs two HPCs, and events on both its sides. "
+            "Raise atlas.resolutions, lower folds.count, or add follow-up."
+        )
     return f"There is no Cox model, and so no risk score. {cause}"

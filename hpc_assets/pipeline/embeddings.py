@@ -13,7 +13,7 @@ from hpc_assets.lake.files import digest
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work, settings_of
-from hpc_assets.lake.store import scan
+from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.encoder import ENCODER
 from hpc_assets.pipeline.pixels import STAIN_SETTINGS, TileReader
@@ -62,7 +62,7 @@ def training_embeddings(work: Work) -> None:
 
 
 def read_vectors(shard: Path) -> tuple[pl.Series, NDArray[np.float32]]:
-    frame = scan([shard]).select("tile_id", "embedding").collect()
+    frame = read_files([shard], "tile_id", "embedding")
     return frame["tile_id"], frame["embedding"].explode().to_numpy().reshape(frame.height, -1)
 
 

@@ -10,7 +10,7 @@ COHORTS = Table(
     "The cohorts in study.yaml.",
     (
         c.COHORT,
-        Column("is_discovery", "BOOLEAN", "Models are fitted on this cohort."),
+        Column("is_discovery", "BOOLEAN", "It is named as the cohort to fit on."),
         Column("is_synthetic", "BOOLEAN", "The slides and patients are made up."),
     ),
     key=("cohort",),

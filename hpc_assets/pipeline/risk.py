@@ -69,7 +69,7 @@ def risk_scores(work: Work) -> None:
     log_hazard = RidgeCox(mean, sd, beta, converged=True).log_hazard(clr)
     threshold = float(np.median(fitted_on["log_hazard"]))
     training_slides = work.read(TRAINING_SET).join(fitted_on, on="patient_id", how="semi")
-    seen = shared_patients(work.read(SLIDES), training_slides)
+    seen = shared_patients(work.read(SLIDES).filter(status="pending"), training_slides)
     scores = patients.with_columns(
         model=pl.lit("hpc"),
         log_hazard=log_hazard,

@@ -68,6 +68,8 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
             slide.status, slide.reason = "excluded", exclusion
         if slide.status == "pending":
             unusable += (Problem(name, f"A copy of {first}, which is used.") for name in others)
+            if fault := files[first].fault:
+                unusable.append(Problem(first, f"{fault} It is used as it was last read."))
         slides.append(slide)
     _exclude_copies(slides, set(patients["patient_id"]) if patients is not None else set())
     unusable += _left_out(slides)

@@ -55,12 +55,13 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
 
     files, unread = {}, []
     for path in paths:
+        known = read_record(cache(path), SlideFile)
         try:
             now = stamp(path)
         except OSError as error:
-            files[path] = _unreadable(error)
+            # A link into a disk that is not mounted must not take the slide's results away.
+            files[path] = (known or SlideFile()).model_copy(update={"fault": _unreadable(error)})
             continue
-        known = read_record(cache(path), SlideFile)
         if known and known.stamp == now and known.lost_within_s in (None, limit):
             files[path] = known
         else:
@@ -84,9 +85,9 @@ def _read(item: tuple[Path, list[int]]) -> SlideFile:
     except BadSlideError as error:
         return SlideFile(fault=str(error))
     except OSError as error:
-        return _unreadable(error)
+        return SlideFile(fault=_unreadable(error))
     return SlideFile(stamp=before, sha256=sha256, header=header)
 
 
-def _unreadable(error: OSError) -> SlideFile:
-    return SlideFile(fault=f"Cannot read the file: {error.strerror}. Check its link and rights.")
+def _unreadable(error: OSError) -> str:
+    return f"Cannot read the file: {error.strerror}. Check its link, its rights and its disk."

@@ -12,6 +12,7 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.intake import SLIDES
 from hpc_assets.pipeline.packing import PIXEL_SETTINGS, VERSION, pack_slides
 from hpc_assets.pipeline.training_set import TRAINING_SET
+from hpc_assets.slides.header import LEVEL_TOLERANCE
 
 _PACK = Column("pack", "VARCHAR", "Content key of the slide's stored tile pixels.")
 
@@ -88,13 +89,23 @@ def tiles(work: Work) -> None:
     reads=(TRAINING_SET,),
     settings=PIXEL_SETTINGS,
     version=VERSION,
+    checks={"pinned_slides_are_fitted_on": "No pinned slide was quarantined while being tiled."},
     runs_on_refit=True,
     lock="tiling",
 )
 def training_tiles(work: Work) -> None:
     """Tissue tiles of the pinned slides."""
-    tiling = pack_slides(work, work.read(TRAINING_SET))
-    folder = work.study.cohorts[work.cohort].slides
+    pinned, folder = work.read(TRAINING_SET), work.study.cohorts[work.cohort].slides
+    target = work.study.tiling.mpp
+    if coarse := pinned.filter(pl.col("mpp") > target * LEVEL_TOLERANCE)["slide_id"].to_list():
+        raise StudyError(
+            f"{len(coarse)} pinned slides in {folder}, such as {coarse[0]}, are coarser than "
+            f"tiling.mpp ({target:g}). Raise it, or leave them out with `hpc run --refit`."
+        )
+    tiling = pack_slides(work, pinned)
+    for slide_id, reason in tiling.filter(status="quarantined")["slide_id", "reason"].rows():
+        message = f"No model is fitted on it. {reason} Then run `hpc run --refit`."
+        work.report("pinned_slides_are_fitted_on", Problem(slide_id, message))
     if gone := tiling.filter(status="pending")["slide_id"].to_list():
         raise StudyError(
             f"{len(gone)} pinned slides, such as {gone[0]}, have changed or left {folder} and "

@@ -3,11 +3,12 @@
 import polars as pl
 
 from hpc_assets.errors import Problem, StudyError
-from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS
 from hpc_assets.pipeline.roster import clinical_of, list_patients, list_slides
+from hpc_assets.progress import log
 
 _REFIT = "Run `hpc run --refit`, or the `refit` job in the UI"
 
@@ -19,12 +20,6 @@ TRAINING_SET = Table(
 )
 TRAINING_PATIENTS = PATIENTS.again("training_patients", "The pinned slides' patients, as pinned.")
 TRAINING_OUTCOMES = OUTCOMES.again("training_outcomes", "Their follow-up, as pinned.")
-FOLDS = Table(
-    "folds",
-    "The cross-validation fold of each pinned patient.",
-    (c.PATIENT_ID, Column("fold", "VARCHAR", "The fold that holds the patient out.")),
-    key=("patient_id",),
-)
 
 
 @Step(
@@ -57,36 +52,14 @@ def training_set(work: Work) -> None:
     work.tables = dict(work.previous.tables)
     for table, frame in now.items():
         if changes := _changes(table, work.lake.read(table, [work.tables[table.name]]), frame):
-            message = f"Since the pin, {changes}. The models are unchanged. {_REFIT}, to use them."
+            message = f"Since the pin, {changes}. The models keep to the pin. {_REFIT}, to move it."
+            # At once, since days of training on the old pin may follow.
+            log.warning(f"{table.name}: {message}")
             work.report("pin_matches_inputs", Problem(table.name, message))
-
-
-@Step(
-    group="fit",
-    writes=(FOLDS,),
-    reads=(TRAINING_PATIENTS, TRAINING_OUTCOMES),
-    settings=("folds", "seed", "discovery", "survival.endpoint"),
-)
-def folds(work: Work) -> None:
-    """Patient folds, balanced on stage, event and time. A patient keeps theirs across refits."""
-    from hpc_assets.survival.folds import assign_folds
-
-    patients = work.read(TRAINING_PATIENTS).join(
-        follow_up(work, TRAINING_OUTCOMES), on=["cohort", "patient_id"], how="left"
-    )
-    dealt = assign_folds(patients, work.study.folds.count, work.study.seed, _kept_folds(work))
-    ids = patients["patient_id"]
-    work.write(FOLDS, pl.DataFrame({"patient_id": ids, "fold": [dealt[id_] for id_ in ids]}))
 
 
 def follow_up(work: Work, table: Table) -> pl.DataFrame:
     return work.read(table).filter(endpoint=work.study.survival.endpoint).drop("endpoint")
-
-
-def without_held_out(work: Work, frame: pl.DataFrame, fold: str) -> pl.DataFrame:
-    """The rows that `fold`'s models may be fitted on."""
-    held_out = work.read(FOLDS).filter(fold=fold)
-    return frame.join(held_out, on="patient_id", how="anti", maintain_order="left")
 
 
 def _read_discovery(work: Work) -> dict[Table, pl.DataFrame]:
@@ -114,13 +87,3 @@ def _changes(table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> str:
     }
     listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     return listed and f"the inputs' rows differ: {listed}"
-
-
-def _kept_folds(work: Work) -> dict[str, str]:
-    last, study = work.previous, work.study
-    if last is None or not work.lake.is_intact(last):
-        return {}
-    was = (last.settings["folds"]["count"], last.settings["seed"], last.settings["discovery"])
-    if was != (study.folds.count, study.seed, study.discovery):
-        return {}
-    return dict(work.lake.read(FOLDS, [last.tables[FOLDS.name]]).rows())

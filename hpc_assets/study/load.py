@@ -56,7 +56,11 @@ class _TextLoader(yaml.BaseLoader):
                     None, None, f"'{key.value}' is set twice", key.start_mark
                 )
             seen.add(key.value)
-        return {key: value for key, value in mapping.items() if value not in ("", "~", "null")}
+        return mapping
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
+        return None if is_plain and node.value in ("", "~", "null") else node.value
 
 
 def _describe(problem: ErrorDetails) -> str:
@@ -72,5 +76,7 @@ def _describe(problem: ErrorDetails) -> str:
     if problem["type"] in ("tuple_type", "list_type"):
         message = "should be a list, as in [a, b]"
     elif problem["loc"][-1:] == ("[key]",):
-        message = "a name takes up to 64 letters, digits, spaces, dots, hyphens and underscores"
+        message = "a name takes up to 64 letters, digits, spaces, hyphens and single dots"
+    elif problem["input"] is None:
+        message = "has no value; give it one, or delete the line"
     return f"{place}: {message}" if place else message

@@ -15,8 +15,8 @@ def _from_study_folder(path: Path, info: ValidationInfo) -> Path:
 
 
 StudyPath = Annotated[Path, AfterValidator(_from_study_folder)]
-# Dagster reserves | , [ and ] in partition keys, and the name is also part of file names.
-CohortName = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=64)]
+# Dagster reserves | , [ ] and ... in partition keys, and the name is also part of file names.
+CohortName = Annotated[str, Field(pattern=r"^\w(\.?[\w -])*\.?$", max_length=64)]
 
 
 class TableSource(Section):
@@ -91,6 +91,9 @@ class Study(Section):
     @model_validator(mode="before")
     @classmethod
     def _lay_over_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        # A section whose lines are all commented out is no section.
+        sections = (name for name, f in cls.model_fields.items() if isinstance(f.default, Section))
+        given = given | {name: {} for name in sections if given.get(name) is None}
         preset = PRESETS.get(str(given.get("preset")), {})
         return given | {
             name: defaults | given.get(name, {})

@@ -1,4 +1,8 @@
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -63,3 +67,19 @@ def test_the_demo_never_writes_into_another_study(tmp_path):
     with pytest.raises(StudyError, match="holds other files"):
         demo_study(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["study.yaml"]
+
+
+def test_check_says_when_the_inputs_have_left_the_pin(study):
+    study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(os_event=1 - t["os_event"]))
+    assert "24 changed" in study.hpc("check").stdout
+
+
+def test_ctrl_c_ends_a_run_quietly_and_keeps_the_scores(study, finished_study):
+    study.change(encoder={"max_steps": 10**6, "epochs": 10**6})
+    command = [sys.executable, "-m", "hpc_assets", "run", "--study", study.path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as run:
+        assert any("Training the small network" in line for line in run.stderr)
+        os.killpg(run.pid, signal.SIGINT)
+        assert "Traceback" not in run.stderr.read()
+    assert run.returncode == 130
+    assert study.sql("FROM risk_scores") == finished_study.sql("FROM risk_scores")

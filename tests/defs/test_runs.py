@@ -91,3 +91,18 @@ def test_a_killed_run_is_failed_and_a_live_one_is_not(study, instance):
 
 def test_telemetry_is_off(instance):
     assert not instance.telemetry_enabled
+
+
+def test_a_walk_catches_up_when_another_command_reads_new_inputs(study, instance, monkeypatch):
+    lake, graph = study.open()
+    slide, materialize = study.folder / "trial/slides/SYN-T001-A.svs", dg.materialize
+
+    def check_meanwhile(*assets, selection, **options):
+        if selection == ["embeddings"] and slide.exists():
+            slide.unlink()
+            study.run("slides")
+        return materialize(*assets, selection=selection, **options)
+
+    monkeypatch.setattr(dg, "materialize", check_meanwhile)
+    computed = walk(instance, lake, graph, graph.with_upstream(["embeddings"]), refit=False)
+    assert computed == [Address("tiles", "trial"), Address("embeddings", "trial")]

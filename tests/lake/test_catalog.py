@@ -116,3 +116,14 @@ def test_readers_see_whole_generations_while_writers_are_killed(tmp_path):
         seen.add(sums(tmp_path))
     assert len(seen) >= 4
     assert all(2 * numbers == doubled == total for numbers, doubled, total in seen)
+
+
+def test_a_deleted_file_costs_only_its_own_table(tmp_path):
+    run_toy(tmp_path, 1)
+    next((tmp_path / "tables/doubled").iterdir()).unlink()
+    publish(*open_toy(tmp_path))
+    assert query(tmp_path, "FROM total") == [(4,)]
+    with pytest.raises(duckdb.Error, match="`hpc run` restores it"):
+        query(tmp_path, "SELECT count(*) FROM doubled")
+    run_toy(tmp_path, 1)
+    assert sums(tmp_path) == (2, 4, 4)

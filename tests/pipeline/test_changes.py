@@ -126,7 +126,7 @@ def test_a_slide_replaced_under_its_name_is_redone(study):
     assert len(study.sql(scores, "SYN-T003", "SYN-T004")) == 1
 
 
-def test_a_half_finished_refit_leaves_the_scores_as_they_were(study, finished_study):
+def test_a_half_finished_new_atlas_leaves_the_scores_as_they_were(study, finished_study):
     study.change(atlas={"neighbours": 6})
     study.run("cox_model", "tile_hpcs")
     for table in ("risk_scores", "cox_model", "atlas", "tile_hpcs"):

@@ -126,4 +126,33 @@ def test_a_pinned_slide_that_once_failed_is_fitted_on_after_a_refit(study, monke
         study.run("training_tiles", refit=True)
     slide.touch()
     assert study.run("training_tiles") == set()
+    assert "--refit" in study.problems("pinned_slides_are_fitted_on")["SYN-H001-A"]
     assert study.run("training_tiles", refit=True) == {"training_tiles"}
+    assert not study.problems("pinned_slides_are_fitted_on")
+
+
+def test_slides_behind_broken_links_keep_their_scores(study, finished_study):
+    (study.folder / "trial/slides").rename(disk := study.folder / "disk")
+    (study.folder / "trial/slides").mkdir()
+    for slide in disk.iterdir():
+        (study.folder / "trial/slides" / slide.name).symlink_to(slide)
+    study.run("slides")
+    disk.rename(study.folder / "unmounted")
+    assert study.run() == {"slides"}
+    assert study.sql("FROM risk_scores") == finished_study.sql("FROM risk_scores")
+    assert len(study.problems("slides_are_usable")) == 26
+
+
+def test_pinned_slides_are_never_upsampled(study):
+    study.change(tiling={"mpp": 0.8})
+    with pytest.raises(StudyError, match=r"coarser than tiling\.mpp"):
+        study.run("training_tiles")
+
+
+def test_a_damaged_file_is_named(study):
+    damaged = min(study.files("tables/tiles/*/*"))
+    damaged.write_bytes(b"")
+    with pytest.raises(StudyError, match=f"{damaged.name} is damaged"):
+        study.run("tiles")
+    damaged.unlink()
+    assert study.run("tiles") == {"tiles"}

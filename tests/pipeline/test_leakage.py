@@ -58,3 +58,16 @@ def test_only_the_validation_arms_are_evaluated(study):
     assert any(
         "control, treated" in message for (message,) in study.sql("SELECT message FROM problems")
     )
+
+
+def test_an_excluded_copy_does_not_make_its_patient_a_training_patient(study):
+    ((other,),) = study.sql(
+        "SELECT min(patient_id) FROM folds WHERE fold != "
+        "(SELECT fold FROM folds WHERE patient_id = 'SYN-H001')"
+    )
+    slides = study.folder / "hospital/slides"
+    shutil.copy(slides / "SYN-H001-A.svs", slides / "a-copy-by-mistake.svs")
+    row = pl.DataFrame({"slide_id": ["a-copy-by-mistake"], "patient_id": [other]})
+    study.edit_table("hospital/manifest.csv", lambda table: pl.concat([table, row]))
+    study.run()
+    assert study.sql("FROM risk_scores JOIN folds USING (patient_id, fold) WHERE is_training") == []

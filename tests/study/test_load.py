@@ -63,6 +63,11 @@ def test_an_empty_section_means_its_defaults(load):
     assert load(LEAST + "preset: small\ntiling:\n").tiling.tile_px == 64
 
 
+def test_null_lifts_a_presets_limit_and_a_quoted_null_is_text(load):
+    study = load(LEAST + "preset: small\nencoder: {max_steps: null}\ngene_sets: 'null'\n")
+    assert (study.encoder.max_steps, study.gene_sets) == (None, "null")
+
+
 def test_keys_without_an_analysis_are_named(load):
     study = load(LEAST + "    immune: i.csv\ngene_sets: h.gmt\n")
     assert study.unused_keys() == ["gene_sets", "cohorts.a.immune"]
@@ -71,6 +76,8 @@ def test_keys_without_an_analysis_are_named(load):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (LEAST + "  b:\n", "cohorts.b: has no value"),
+        (LEAST + "  b...c: {slides: s}\n", "single dots"),
         (LEAST + "tilling: {mpp: 1}\n", "tilling: unknown key; did you mean 'tiling'"),
         (LEAST + "    clinicl: c.csv\n", "cohorts.a.clinicl: unknown key; .* 'clinical'"),
         (LEAST + "manifest: m.csv\n", "manifest: this key belongs in another section"),

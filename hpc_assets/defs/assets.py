@@ -47,7 +47,7 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
             built = build(lake, graph, address_of(step, context), refit)
         return dg.MaterializeResult(
             data_version=dg.DataVersion(built.commit.data_version),
-            metadata=describe(lake, table, built) | {LINEAGE: lineage(lake, graph, built.commit)},
+            metadata=describe(lake, graph, built) | {LINEAGE: lineage(lake, graph, built.commit)},
             check_results=check_results(built.commit),
         )
 

@@ -8,6 +8,7 @@ import dagster as dg
 
 from hpc_assets.lake.build import Built
 from hpc_assets.lake.commit import Commit
+from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.store import Lake, read_files
 
@@ -29,13 +30,16 @@ def column_schema(table: Table) -> dg.TableSchema:
     )
 
 
-def describe(lake: Lake, table: Table, built: Built) -> dict[str, Any]:
+def describe(lake: Lake, graph: Graph, built: Built) -> dict[str, Any]:
     commit = built.commit
+    step = graph.steps[commit.address.asset]
+    table, partitions = step.writes[0], filter(None, map(lake.head, graph.addresses(step)))
     stored = commit.tables[table.name]
     first_file = lake.paths([stored])[:1]
     rows = read_files(first_file, limit=_PREVIEW_ROWS).to_dicts() if first_file else []
     return {
-        "dagster/row_count": stored.rows,
+        "dagster/row_count": sum(each.tables[table.name].rows for each in partitions),
+        **({"dagster/partition_row_count": stored.rows} if step.partitioned_by else {}),
         "preview": _table(rows, table.schema),
         "recomputed": built.is_new,
         "settings": dg.MetadataValue.json(commit.settings),

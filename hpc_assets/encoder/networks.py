@@ -71,6 +71,10 @@ class _Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(*(_convolve(channels, channels, kernel=5) for _ in range(2)))
+        # Blocks start close to the identity. With the usual scale of 1, the loss barely falls
+        # for hundreds of steps; with 0, the ReLU after it would pass no gradient.
+        last_norm = [m for m in self.branch.modules() if isinstance(m, nn.BatchNorm2d)][-1]
+        nn.init.constant_(last_norm.weight, 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
         change: Tensor = self.branch(x)

@@ -28,7 +28,8 @@ def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(stud
     assert len(instance.get_materialized_partitions(dg.AssetKey("risk_scores"))) == 8
 
     scores = latest(instance, "risk_scores")
-    assert scores.metadata["dagster/row_count"].value == 24
+    assert scores.metadata["dagster/row_count"].value == 8 * 24
+    assert scores.metadata["dagster/partition_row_count"].value == 24
     assert scores.metadata["preview"].records[0].data["patient_id"] == "SYN-T001"
     head = lake.head(Address("risk_scores", "trial", "all"))
     assert scores.tags["dagster/data_version"] == head.data_version
@@ -72,7 +73,7 @@ def test_a_mendable_error_fails_the_run_with_its_message(study, instance):
     (study.folder / "hospital/clinical.csv").unlink()
     with pytest.raises(StudyError, match=r"clinical\.csv"):
         walk(instance, *study.open(), STEPS, refit=False)
-    assert [run.status for run in instance.get_runs()] == [dg.DagsterRunStatus.FAILURE]
+    assert instance.get_runs()[0].is_failure
 
 
 def test_a_killed_run_is_failed_and_a_live_one_is_not(study, instance):

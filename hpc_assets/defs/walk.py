@@ -77,15 +77,16 @@ def _materialise(
     addresses: Sequence[Address],
     refit: bool,
 ) -> set[str]:
+    names = [address.asset for address in addresses]
     try:
         result = dg.materialize(
             assets,
-            selection=[address.asset for address in addresses],
+            selection=names,
             partition_key=partition_key(addresses[0]),
             instance=instance,
             resources={RUN_LOCK: run_lock(lake.root)},
             run_config=_QUIET,
-            tags={REFIT_TAG: "true"} if refit else None,
+            tags={"assets": ", ".join(names)} | ({REFIT_TAG: "true"} if refit else {}),
         )
     except dg.Failure as failure:
         raise (failure.__cause__ or failure) from None

@@ -22,11 +22,14 @@ class Views:
     """Strength for brightness, contrast, saturation and hue."""
     jitter_probability: float
     grey_probability: float
+    focus: float = 0
+    """Strength of the jitter in sharpness."""
 
 
 def random_views(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
     """One view of each tile. Tiles are N x 3 x H x W in [0, 1]."""
-    return _recolour(_crop_and_turn(tiles, views, rng), views, rng)
+    recoloured = _recolour(_crop_and_turn(tiles, views, rng), views, rng)
+    return _refocus(recoloured, views.focus, rng) if views.focus else recoloured
 
 
 def _uniform(low: float, high: float, count: int, rng: Generator) -> Tensor:
@@ -68,3 +71,10 @@ def _recolour(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
     offset = (-contrast * (1 + brightness)).to(tiles.device) * mean_luma
     recoloured = torch.baddbmm(offset[:, None, None], matrix.to(tiles.device), tiles.flatten(2))
     return recoloured.view_as(tiles).clamp(0, 1)
+
+
+def _refocus(tiles: Tensor, strength: float, rng: Generator) -> Tensor:
+    """Move each tile towards its 3x3 mean, which blurs it, or away, which sharpens it."""
+    blurred = functional.avg_pool2d(tiles, 3, stride=1, padding=1, count_include_pad=False)
+    share = _uniform(-strength, strength, len(tiles), rng).to(tiles.device)[:, None, None, None]
+    return (tiles + share * (blurred - tiles)).clamp(0, 1)

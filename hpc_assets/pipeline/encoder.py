@@ -84,7 +84,14 @@ def _plan(study: Study, tiles: int) -> "Plan":
         has_cosine_decay=s.schedule == "cosine",
         beta1=s.beta1,
         off_diagonal_weight=s.off_diagonal_weight,
-        views=Views(s.crop_area, s.view_size, s.jitter, s.jitter_probability, s.grey_probability),
+        views=Views(
+            s.crop_area,
+            s.view_size,
+            s.jitter,
+            s.jitter_probability,
+            s.grey_probability,
+            s.focus_jitter,
+        ),
         seed=study.seed,
     )
 

@@ -22,6 +22,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "view_size": 0.5,
             "jitter": (0.1, 0.1, 0.1, 0.01),
             "grey_probability": 0,
+            "focus_jitter": 1,
         },
         "atlas": {"tiles": 8000, "neighbours": 30},
     },

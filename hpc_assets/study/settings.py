@@ -74,6 +74,8 @@ class Encoder(Section):
     """Share of views that are jittered."""
     grey_probability: Share = 0.2
     """Share of views that are turned grey."""
+    focus_jitter: Share = 0
+    """Strength of the jitter in sharpness. At 1, a view may be a 3x3 blur of its tile."""
 
     @model_validator(mode="after")
     def _views_fit_the_network(self) -> Self:

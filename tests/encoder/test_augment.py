@@ -61,3 +61,12 @@ def test_contrast_saturation_and_hue_change_the_colour_but_not_the_mean_luma(jit
     views = views_of(PINK, replace(PLAIN, jitter=jitter, jitter_probability=1))
     assert (views - PINK).abs().max() > 0.03
     assert (luma(views) - luma(PINK)).abs().max() < 1e-5
+
+
+def test_focus_jitter_blurs_some_views_and_sharpens_others_but_leaves_flat_colour():
+    tile, focus = 0.4 + 0.2 * TILE, replace(PLAIN, focus=1.0)
+    contrast = views_of(tile, focus).std(dim=(1, 2, 3)) / tile.std()
+    # The mean of nine independent pixels has a third of their spread.
+    assert 0.3 < contrast.min() < 0.45
+    assert 1.7 < contrast.max() < 2
+    torch.testing.assert_close(views_of(PINK, focus, count=1)[0], PINK)

@@ -7,6 +7,10 @@ class StudyError(Exception):
     """A fault that the user can mend. The message names the cause and the next step."""
 
 
+class NotEstimableError(Exception):
+    """The data cannot give this statistic. The message names the cause; other analyses go on."""
+
+
 @dataclass(frozen=True)
 class Problem:
     subject: str

@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from hpc_assets.study.presets import PRESETS
-from hpc_assets.study.settings import Atlas, Compute, Encoder, Folds, Section, Survival, Tiling
+from hpc_assets.study.settings import (
+    Artefacts,
+    Atlas,
+    Biology,
+    Compute,
+    Encoder,
+    Folds,
+    Maps,
+    Section,
+    Survival,
+    Tiling,
+)
 
 
 def _from_study_folder(path: Path, info: ValidationInfo) -> Path:
@@ -79,13 +90,18 @@ class Study(Section):
     """Mark the data as synthetic on the command line, in the UI and in the catalog."""
     gene_sets: str | None = None
     """Accepted, but not analysed by this version."""
+    artefact_reviews: TableSource | None = None
+    """Table of people's decisions to keep or drop artefact clusters. A refit applies it."""
     subtyping: Subtyping | None = None
     """Accepted, but not analysed by this version."""
     tiling: Tiling = Tiling()
     encoder: Encoder = Encoder()
     folds: Folds = Folds()
+    artefacts: Artefacts = Artefacts()
     atlas: Atlas = Atlas()
     survival: Survival = Survival()
+    biology: Biology = Biology()
+    maps: Maps = Maps()
     compute: Compute = Compute()
 
     @model_validator(mode="before")
@@ -123,7 +139,6 @@ class Study(Section):
         given = {
             "gene_sets": self.gene_sets,
             "subtyping": self.subtyping,
-            "survival.separate_arms": self.survival.separate_arms,
         }
         for name, cohort in self.cohorts.items():
             for key in ("expression", "immune", "subtypes", "rna_scores", "annotations"):

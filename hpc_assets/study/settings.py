@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 
+STANDARD_COVARIATES = ("age", "sex", "stage")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -89,6 +91,21 @@ class Encoder(Section):
 class Folds(Section):
     count: int = Field(5, ge=2, le=20)
     """Number of patient folds."""
+    by: Literal["patient", "site"] = "patient"
+    """Hold out single patients, or whole sites."""
+
+
+class Artefacts(Section):
+    enabled: bool = True
+    """Drop artefact clusters before the HPCs are found."""
+    resolution: Positive = 6
+    """Leiden resolution of the over-clustering."""
+    blur: Share = 0.8
+    """A tile is blurred above this score, if it is also nearer to 1 than to the median tile."""
+    pen: Share = 0.2
+    """A tile is inked when more than this share of its pixels is in ink colours."""
+    background: Share = 0.95
+    """A tile is bare when its background is over this share of `tiling.max_background`."""
 
 
 def _sorted_set(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -106,8 +123,12 @@ class Atlas(Section):
     """Leiden resolutions."""
     iterations: int = Field(2, ge=1, le=100)
     """Leiden iterations at each resolution."""
-    default_resolution: Positive = 1.5
-    """Without a survival model, `final` shows the resolution nearest to this."""
+    default_resolution: Positive | None = None
+    """Without a survival model, use the resolution nearest to this, and not the scores' choice."""
+
+
+def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip().lower() for name in names))
 
 
 class Survival(Section):
@@ -121,8 +142,48 @@ class Survival(Section):
     """Number of penalties, in logarithmic steps."""
     validation_arms: tuple[str, ...] = ()
     """Evaluate other cohorts on these arms only. A cohort without arms is evaluated whole."""
-    separate_arms: tuple[tuple[str, ...], ...] = ()
-    """Accepted, but not analysed by this version."""
+    separate_arms: tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...] = Field(
+        (), max_length=20
+    )
+    """Groups of arms, as in `[[a, b], [c]]`. Each gets its own model in each cohort that has it."""
+    covariates: Annotated[
+        tuple[Annotated[str, Field(min_length=1)], ...],
+        Field(max_length=50),
+        AfterValidator(_column_names),
+    ] = STANDARD_COVARIATES
+    """Clinical columns for the baseline and the multivariable table. Add any, such as `tsr`."""
+    horizons_years: Annotated[
+        tuple[Positive, ...], Field(min_length=1, max_length=10), AfterValidator(_sorted_set)
+    ] = (1, 3, 5)
+    """Times at which AUC and calibration are measured."""
+    bootstrap_draws: int = Field(1000, ge=20, le=100_000)
+    """Resamples of the patients behind each interval."""
+
+    @property
+    def further_covariates(self) -> tuple[str, ...]:
+        return tuple(name for name in self.covariates if name not in STANDARD_COVARIATES)
+
+
+class Biology(Section):
+    min_patients: int = Field(10, ge=4)
+    """A correlation or a gene ranking needs this many patients."""
+    immune_q: Share = 0.05
+    """Figures mark the correlations with a q below this."""
+    permutations: int = Field(1000, ge=20, le=100_000)
+    """Permutations of the genes, and of the patients, in GSEA."""
+    set_size: tuple[Annotated[int, Field(ge=1)], Annotated[int, Field(ge=1)]] = (15, 500)
+    """Fewest and most measured genes in a gene set."""
+    gsea_q: Share = 0.01
+    """Figures mark the gene sets with a q below this."""
+
+
+class Maps(Section):
+    umap_tiles: int = Field(20_000, ge=20, le=1_000_000)
+    """Tiles of the atlas that are laid out by UMAP."""
+    gallery_tiles: int = Field(32, ge=1, le=128)
+    """Tiles shown for each HPC and artefact cluster."""
+    top_hpcs: int = Field(20, ge=1, le=60)
+    """HPCs in each model's figures, by mean absolute SHAP value."""
 
 
 class Compute(Section):

@@ -1,0 +1,1 @@
+"""Immune correlations and gene set enrichment of HPCs."""

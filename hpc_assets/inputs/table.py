@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -39,6 +40,10 @@ class Table:
     def column(self, name: str) -> list[str | None]:
         return self.cells.get(name) or [None] * len(self.row_numbers)
 
+    def rows(self, is_kept: Sequence[bool]) -> "Table":
+        cells = {name: list(compress(column, is_kept)) for name, column in self.cells.items()}
+        return replace(self, cells=cells, row_numbers=list(compress(self.row_numbers, is_kept)))
+
     def place(self, name: str, index: int) -> str:
         return f"{self.path}, column '{self.titles[name]}', row {self.row_numbers[index]}"
 
@@ -74,7 +79,7 @@ class Table:
         return {key: value for key, (_, value) in first.items()}
 
 
-def read_table(source: TableSource, columns: Columns) -> Table:
+def read_table(source: TableSource, columns: Columns, *, may_be_empty: bool = False) -> Table:
     header, rows = read_rows(source, columns)
     positions = locate_columns(source, columns, header)
     conditions = [
@@ -88,7 +93,7 @@ def read_table(source: TableSource, columns: Columns) -> Table:
         for number, row in kept.items()
         if not all(_MISSING.fullmatch(row[position]) for position in positions.values())
     }
-    if not kept:
+    if not kept and not may_be_empty:
         raise StudyError(f"{source.path} has a header but no rows. Check that it is complete.")
     return Table(
         path=source.path,

@@ -1,0 +1,32 @@
+import pytest
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs.reviews import SCHEMA, read_artefact_reviews
+
+HEADER = "clustering,cluster,decision,reviewer\n"
+
+
+def test_decided_clusters_have_one_row(table):
+    rows = "0a1,10,Drop,Bo\n0a1,2.0,keep,\n0a1,3,,Bo\n0a1,10,exclude,Al\n0a1,10,drop,Al\n"
+    reviews = read_artefact_reviews(table(HEADER + rows))
+    assert reviews.rows() == [("0a1", 2, False, None), ("0a1", 10, True, "Al, Bo")]
+
+
+@pytest.mark.parametrize("rows", ["", "a,1,,\n"])
+def test_a_sheet_without_decisions_is_empty(table, rows):
+    reviews = read_artefact_reviews(table(HEADER + rows))
+    assert (reviews.height, reviews.schema) == (0, SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a,1,keep,Al\na,1,drop,Bo\n", "row 3: 'a cluster 1' has 'drop' here but 'keep' in row 2"),
+        ("a,1,yes,Al\n", "row 2: 'yes' is not a decision"),
+        ("a,1-3,drop,Al\n", "row 2: '1-3' is not a cluster's number"),
+        (",1,drop,Al\n", "column 'clustering', row 2"),
+    ],
+)
+def test_errors_name_the_cell(table, rows, message):
+    with pytest.raises(StudyError, match=message):
+        read_artefact_reviews(table(HEADER + rows))

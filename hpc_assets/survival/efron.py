@@ -1,0 +1,89 @@
+"""Cox's partial likelihood with Efron's ties, vectorised, and its maximisation."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpc_assets.survival.risk_sets import risk_sets
+
+Floats = NDArray[np.float64]
+
+_NEWTON_STEPS = 100
+_HALVINGS = 30
+_TOLERANCE = 1e-9
+"""On the fall in loss that a step promises. That step is still taken, so far less remains."""
+
+
+class EfronLoss:
+    """The negative log partial likelihood, plus penalty / 2 * |beta|^2."""
+
+    def __init__(self, x: Floats, time: Floats, event: NDArray[np.bool_]) -> None:
+        self._sets = sets = risk_sets(time, event)
+        self._x = x[sets.order]
+        self._dying = self._x[sets.deaths]
+        self.death_times = time[sets.order][sets.deaths]
+        # The l-th of d tied deaths sees l / d of their hazard still in the risk set.
+        self._tied_share = (sets.deaths + 1 - sets.outliving) / (sets.at_risk - sets.outliving)
+
+    def value(self, beta: Floats, penalty: float) -> float:
+        eta = self._log_hazards(beta)
+        totals = self._risk_totals(np.exp(eta)[:, None])
+        return float(
+            np.log(totals).sum() - eta[self._sets.deaths].sum() + penalty * beta @ beta / 2
+        )
+
+    def derivatives(
+        self, beta: Floats, penalty: float, weights: Floats | None = None
+    ) -> tuple[Floats, Floats]:
+        """The gradient and Hessian. `weights` scale each death's part, in `death_times` order."""
+        weights = np.ones(len(self._dying)) if weights is None else weights
+        hazard = np.exp(self._log_hazards(beta))[:, None]
+        totals = self._risk_totals(hazard)
+        means = self._risk_totals(hazard * self._x) / totals
+        expected_deaths = hazard * self._exposures(weights / totals[:, 0])[:, None]
+        gradient = weights @ (means - self._dying) + penalty * beta
+        hessian = self._x.T @ (expected_deaths * self._x) - (means.T * weights) @ means
+        return gradient, hessian + penalty * np.eye(len(beta))
+
+    def _log_hazards(self, beta: Floats) -> Floats:
+        """Shifted so that exp cannot overflow; the likelihood is the same."""
+        eta: Floats = self._x @ beta
+        eta -= eta.max()
+        return eta
+
+    def _risk_totals(self, values: Floats) -> Floats:
+        """For each death, the column sums over its risk set."""
+        running = np.zeros((len(values) + 1, values.shape[1]))
+        np.cumsum(values, axis=0, out=running[1:])
+        share = self._tied_share[:, None]
+        totals: Floats = share * running[self._sets.at_risk]
+        totals += (1 - share) * running[self._sets.outliving]
+        return totals
+
+    def _exposures(self, values: Floats) -> Floats:
+        """For each patient, the sum over the deaths whose risk set holds them."""
+        size = len(self._x) + 1
+        ending = np.bincount(self._sets.at_risk, self._tied_share * values, size)
+        ending += np.bincount(self._sets.outliving, (1 - self._tied_share) * values, size)
+        return np.cumsum(ending[:0:-1], dtype=np.float64)[::-1]
+
+
+def minimise(loss: EfronLoss, penalty: float, beta: Floats) -> Floats | None:
+    """Newton's method from `beta`. None means that no minimum was found."""
+    value = loss.value(beta, penalty)
+    for _ in range(_NEWTON_STEPS):
+        gradient, hessian = loss.derivatives(beta, penalty)
+        try:
+            step = np.linalg.solve(hessian, gradient)
+        except np.linalg.LinAlgError:
+            return None
+        if abs(gradient @ step) < _TOLERANCE:
+            return beta - step
+        for _ in range(_HALVINGS):
+            trial = loss.value(beta - step, penalty)
+            if -np.inf < trial < value:
+                break
+            step /= 2
+        else:
+            return None
+        beta, value = beta - step, trial
+    return None

@@ -29,6 +29,21 @@ def as_outcomes(
     return times, events.astype(np.bool_)
 
 
+def as_scores(score: ArrayLike) -> NDArray[np.float64]:
+    scores = np.asarray(score, dtype=np.float64)
+    if scores.ndim != 1 or not np.isfinite(scores).all():
+        raise ValueError("Every patient needs one finite score.")
+    return scores
+
+
+def as_groups(label: ArrayLike, patients: int) -> NDArray[np.intp]:
+    """Numbers the labels from 0, in their sort order."""
+    labels = np.asarray(label)
+    if labels.shape != (patients,) or any(each is None or each != each for each in labels.tolist()):
+        raise ValueError(f"Expected one group label for each of {patients} patients.")
+    return np.unique(labels, return_inverse=True)[1]
+
+
 def risk_sets(time: NDArray[np.float64], event: NDArray[np.bool_]) -> RiskSets:
     order = np.lexsort((event, -time))
     deaths = np.flatnonzero(event[order])

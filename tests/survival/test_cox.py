@@ -45,25 +45,10 @@ def test_one_unpenalised_covariate_matches_r(kather, from_r, tissue):
     np.testing.assert_allclose(model.beta / model.sd, from_r(f"uni_{tissue}", "coef"), atol=1e-6)
 
 
-def test_reproduces_the_published_deep_stroma_hazard_ratio(kather, from_r):
-    weights_and_cuts = {
-        "ADI": (1.150, 0.00056),
-        "DEB": (5.967, 0.03151),
-        "LYM": (1.226, 0.00121),
-        "MUS": (3.761, 0.02359),
-        "STR": (1.154, 0.00122),
-    }
-    score = sum(weight * (pl.col(name) >= cut) for name, (weight, cut) in weights_and_cuts.items())
-    table = kather.select(
-        (score >= 8.347 - 1e-9).alias("high"),  # 62 patients sit exactly on the cut.
-        pl.col("cleanstage").cast(pl.Float64, strict=False),
-        pl.col("gender") == "male",
-        pl.col("years_to_birth").cast(pl.Float64, strict=False) / 10,
-        "days_to_event",
-        "vital_status",
-    ).drop_nulls()
+def test_reproduces_the_published_deep_stroma_hazard_ratio(deep_stroma, from_r):
+    table = deep_stroma.with_columns(pl.col("risk") == "high", pl.col("sex") == "male").drop_nulls()
 
-    model = fit_ridge_cox(table[:, :4].to_numpy(), *outcomes(table), alpha=0)
+    model = fit_ridge_cox(table[:, :4].to_numpy(), table["time"], table["event"], alpha=0)
 
     hazard_ratios = np.exp(model.beta / model.sd)
     assert len(table) == 483

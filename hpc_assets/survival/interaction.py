@@ -1,0 +1,87 @@
+"""Whether a covariate's effect on the hazard differs between two arms."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from hpc_assets.errors import NotEstimableError
+from hpc_assets.survival.cox import standardise
+from hpc_assets.survival.efron import EfronLoss, Floats, minimise
+from hpc_assets.survival.inference import (
+    LEAST_EVENTS,
+    chi2_p,
+    covariance,
+    hazard_ratio,
+    is_identifiable,
+    wald_interval,
+)
+from hpc_assets.survival.risk_sets import as_outcomes, as_scores
+
+_NOT_FINITE = (
+    "The interaction model does not converge to finite hazard ratios. The usual cause is a "
+    "monotone likelihood: the arm, or the covariate within an arm, separates those with an event "
+    "from those still at risk. It needs more patients or follow-up."
+)
+
+
+class Interaction(NamedTuple):
+    hazard_ratio_treated: float
+    """Per SD of the covariate over both arms, as is the next."""
+    hazard_ratio_reference: float
+    ratio: float
+    """Treated over reference."""
+    low: float
+    high: float
+    """The ratio's 95% Wald limits."""
+    p: float
+    """From the likelihood ratio, which holds its level with few events better than Wald's test."""
+
+
+def interaction(
+    x: ArrayLike, is_treated: ArrayLike, time: ArrayLike, event: ArrayLike
+) -> Interaction:
+    """A Cox model of the standardised covariate, the arm and their product."""
+    values = as_scores(x)
+    times, events = as_outcomes(time, event, len(values))
+    design = _design(values, np.asarray(is_treated, dtype=np.float64), times, events)
+    beta, se, loss = _fit(design, times, events)
+    *_, additive_loss = _fit(design[:, :2], times, events)
+    ratios = (
+        *map(hazard_ratio, (beta[0] + beta[2], beta[0], beta[2])),
+        *wald_interval(beta[2], se[2]),
+    )
+    finite = [each for each in ratios if each is not None]
+    if len(finite) < len(ratios):
+        raise NotEstimableError(_NOT_FINITE)
+    return Interaction._make([*finite, chi2_p(2 * (additive_loss - loss), 1)])
+
+
+def _design(x: Floats, arm: Floats, time: Floats, event: NDArray[np.bool_]) -> Floats:
+    if arm.shape != x.shape or not np.isin(arm, (0, 1)).all():
+        raise ValueError("Every patient needs an arm: true if treated, or else false.")
+    treated, reference = event[arm == 1].sum(), event[arm == 0].sum()
+    if min(treated, reference) < LEAST_EVENTS:
+        raise NotEstimableError(
+            f"An interaction test needs {LEAST_EVENTS} events in each arm; the treated arm has "
+            f"{treated} and the reference arm {reference}. Add patients or follow-up."
+        )
+    scaled = standardise(x[:, None])
+    z = (x - scaled.mean) / scaled.sd
+    design = np.column_stack([z, arm, z * arm])
+    if not (scaled.is_varying.all() and is_identifiable(design, time, event)):
+        raise NotEstimableError(
+            "The covariate is constant among the patients at risk in one arm or both, so its "
+            "effects cannot be compared. Check its values in each arm."
+        )
+    return design
+
+
+def _fit(x: Floats, time: Floats, event: NDArray[np.bool_]) -> tuple[Floats, Floats, float]:
+    """The coefficients, their standard errors and the negative log partial likelihood."""
+    loss = EfronLoss(x, time, event)
+    with np.errstate(all="ignore"):
+        beta = minimise(loss, 0, np.zeros(x.shape[1]))
+    if beta is None or (inverse := covariance(loss, x, beta)) is None:
+        raise NotEstimableError(_NOT_FINITE)
+    return beta, np.sqrt(np.diag(inverse)), loss.value(beta, 0)

@@ -1,0 +1,191 @@
+"""Prediction at a fixed time: the AUC, absolute risks and their calibration."""
+
+from itertools import islice
+
+import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike, NDArray
+
+from hpc_assets.errors import NotEstimableError
+from hpc_assets.survival.bootstrap import percentile_interval, resamples
+from hpc_assets.survival.curves import kaplan_meier
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.evaluation import TIED_WITHIN
+from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.risk_sets import as_outcomes, as_scores, risk_sets
+
+_LEAST_FOLLOWED = 5
+_DRAWS_AT_ONCE = 50
+"""Enough to spread the cost of each call to numpy; more would only take memory."""
+_MOST_BINS = 5
+_LEAST_IN_BIN = 15
+_CALIBRATION = pl.Schema(
+    dict.fromkeys(("risk_bin", "n_patients", "n_events"), pl.Int64())
+    | dict.fromkeys(("predicted", "observed", "low", "high"), pl.Float64())
+)
+
+
+def time_auc(
+    time: ArrayLike,
+    event: ArrayLike,
+    score: ArrayLike,
+    horizon_days: float,
+    seed: int,
+    draws: int = 1000,
+) -> tuple[float, float, float]:
+    """The cumulative/dynamic AUC and its 95% interval. Each draw has its own censoring weights."""
+    scores = as_scores(score)
+    times, events = as_outcomes(time, event, len(scores))
+    _check_horizon(horizon_days)
+    cases, controls = events[times <= horizon_days].sum(), (times > horizon_days).sum()
+    if cases < LEAST_EVENTS or controls < _LEAST_FOLLOWED:
+        raise NotEstimableError(
+            f"The AUC at day {horizon_days:g} needs {LEAST_EVENTS} events by then and "
+            f"{_LEAST_FOLLOWED} patients followed past it; there are {cases} and {controls}. "
+            f"Choose {'a later' if cases < LEAST_EVENTS else 'an earlier'} horizon or add patients."
+        )
+    pairs = _CaseControlPairs(times, events, scores, horizon_days)
+    copies, values = resamples(len(scores), seed, draws), []
+    while batch := list(islice(copies, _DRAWS_AT_ONCE)):
+        values += pairs.auc(np.array(batch))
+    if (interval := percentile_interval(values)) is None:
+        raise NotEstimableError(
+            f"None of {draws} bootstrap draws has both an event by day {horizon_days:g} and a "
+            "patient followed past it. Use more draws."
+        )
+    return pairs.auc(np.ones((1, len(scores)), np.intp))[0], *interval
+
+
+def breslow(time: ArrayLike, event: ArrayLike, log_hazard: ArrayLike) -> pl.DataFrame:
+    """The cumulative hazard at a log hazard of 0, at each event time and the last follow-up."""
+    scores = as_scores(log_hazard)
+    times, events = as_outcomes(time, event, len(scores))
+    if not events.any():
+        raise NotEstimableError(
+            "No training patient has an event, so there is no baseline hazard. Add follow-up."
+        )
+    sets = risk_sets(times, events)
+    log_totals = np.logaddexp.accumulate(scores[sets.order])[sets.at_risk - 1]
+    with np.errstate(over="ignore"):
+        running = np.cumsum(np.exp(-log_totals[::-1]))
+    if not (running[0] > 0 and np.isfinite(running[-1])):
+        raise NotEstimableError(
+            "The log hazards are too extreme to give a baseline hazard. Use a larger penalty."
+        )
+    days = np.union1d(times[events], [times.max()])
+    deaths_by_then = np.searchsorted(np.sort(times[events]), days, side="right")
+    return pl.DataFrame({"time_days": days, "cumulative_hazard": running[deaths_by_then - 1]})
+
+
+def predicted_risk(hazards: pl.DataFrame, log_hazard: ArrayLike, horizon_days: float) -> Floats:
+    """The probability of an event by the horizon, from the baseline that `breslow` gave."""
+    scores = as_scores(log_hazard)
+    _check_horizon(horizon_days)
+    end = hazards["time_days"].to_numpy().max(initial=0)
+    if hazards.is_empty() or horizon_days > end:
+        raise NotEstimableError(
+            f"The training patients' follow-up ends on day {end:g}, so the risk by day "
+            f"{horizon_days:g} is unknown. Choose an earlier horizon."
+        )
+    reached = hazards.filter(pl.col("time_days") <= horizon_days)["cumulative_hazard"].to_numpy()
+    # On the log scale, a baseline of 0 times a hazard that overflows is still 0.
+    with np.errstate(divide="ignore", over="ignore"):
+        risk: Floats = -np.expm1(-np.exp(np.log(reached.max(initial=0)) + scores))
+    return risk
+
+
+def calibration(
+    time: ArrayLike, event: ArrayLike, predicted: ArrayLike, horizon_days: float
+) -> pl.DataFrame:
+    """By bin of predicted risk: its mean, the events by the horizon, and 1 - Kaplan-Meier there."""
+    risks = as_scores(predicted)
+    times, events = as_outcomes(time, event, len(risks))
+    _check_horizon(horizon_days)
+    if ((risks < 0) | (risks > 1)).any():
+        raise ValueError("Predicted risks must lie between 0 and 1.")
+    if len(risks) < _LEAST_IN_BIN:
+        raise NotEstimableError(
+            f"Calibration needs {_LEAST_IN_BIN} patients with an outcome, and there are "
+            f"{len(risks)}. Add patients."
+        )
+    rows = [
+        (
+            number,
+            len(at),
+            int(events[at][times[at] <= horizon_days].sum()),
+            float(risks[at].mean()),
+            *_observed_risk(times[at], events[at], horizon_days),
+        )
+        for number, at in enumerate(_risk_bins(risks), start=1)
+    ]
+    return pl.DataFrame(rows, _CALIBRATION, orient="row")
+
+
+def _check_horizon(horizon_days: float) -> None:
+    if not horizon_days >= 0:
+        raise ValueError(f"The horizon must be 0 days or more, not {horizon_days}.")
+
+
+def _risk_bins(risks: Floats) -> list[NDArray[np.intp]]:
+    """The patients of each bin. A cut moves from its quantile to the nearest gap between ties."""
+    order, n = np.argsort(risks, kind="stable"), len(risks)
+    gaps = np.flatnonzero(np.diff(risks[order]) > 0) + 1
+    count, cuts = min(_MOST_BINS, n // _LEAST_IN_BIN), [0]
+    for quantile in np.arange(1, count) * n / count:
+        allowed = gaps[(gaps >= cuts[-1] + _LEAST_IN_BIN) & (gaps <= n - _LEAST_IN_BIN)]
+        if len(allowed):
+            cuts.append(allowed[np.abs(allowed - quantile).argmin()])
+    return np.split(order, cuts[1:])
+
+
+def _observed_risk(
+    time: Floats, event: NDArray[np.bool_], horizon_days: float
+) -> tuple[float | None, ...]:
+    """With its limits. A curve that has fallen to 0 is known at every later time."""
+    curve = kaplan_meier(time, event).filter(pl.col("time_days") <= horizon_days)
+    if curve.is_empty():
+        return 0.0, None, None
+    if time.max() < horizon_days and curve["survival"][-1] > 0:
+        return None, None, None
+    surviving = curve["survival", "high", "low"].row(-1)
+    return tuple(None if each is None else 1 - each for each in surviving)
+
+
+class _CaseControlPairs:
+    """Cases have an event by the horizon; controls are followed past it. Sorted once for all draws.
+
+    A case weighs 1 / G, where G is the Kaplan-Meier curve of censoring at its time. As in
+    scikit-survival, an event precedes a censoring on the same day, and G includes that censoring.
+    """
+
+    def __init__(
+        self, time: Floats, event: NDArray[np.bool_], score: Floats, horizon_days: float
+    ) -> None:
+        early = np.flatnonzero(time <= horizon_days)
+        self._early = early = early[np.lexsort((~event[early], time[early]))]
+        self._is_censored = ~event[early]
+        self._cases = cases = early[event[early]]
+        self._end_of_day = np.searchsorted(time[early], time[cases], side="right") - 1
+        order = np.argsort(score)
+        rank = np.empty(len(score), np.intp)
+        rank[order] = np.cumsum(np.diff(score[order], prepend=-np.inf) > TIED_WITHIN)
+        self._controls = controls = order[time[order] > horizon_days]
+        self._below = np.searchsorted(rank[controls], rank[cases], side="left")
+        self._not_above = np.searchsorted(rank[controls], rank[cases], side="right")
+
+    def auc(self, copies: NDArray[np.intp]) -> list[float]:
+        """For each row of `copies` that holds a case and a control."""
+        copies = copies[copies[:, self._cases].any(axis=1) & copies[:, self._controls].any(axis=1)]
+        weights = copies[:, self._cases] / self._uncensored(copies)
+        running = np.pad(copies[:, self._controls].cumsum(axis=1), ((0, 0), (1, 0)))
+        outranked = (running[:, self._below] + running[:, self._not_above]) / (2 * running[:, -1:])
+        values: list[float] = ((weights * outranked).sum(axis=1) / weights.sum(axis=1)).tolist()
+        return values
+
+    def _uncensored(self, copies: NDArray[np.intp]) -> Floats:
+        """G at each case's time. Taking tied censorings one by one gives the same product."""
+        leaving = copies[:, self._early]
+        remaining = copies.sum(axis=1, keepdims=True) - leaving.cumsum(axis=1)
+        staying = remaining / (remaining + leaving * self._is_censored)
+        curve: Floats = staying.cumprod(axis=1)
+        return curve[:, self._end_of_day]

@@ -27,7 +27,7 @@ def assign_folds(
     patients = patients.sort("patient_id")
     patients = patients[np.random.default_rng(seed).permutation(len(patients))]
     ids = patients["patient_id"].to_list()
-    fold = _kept_folds(ids, count, kept)
+    fold = kept_folds(ids, count, kept)
     is_new = fold < 0
     strata, stratum = np.unique(_traits(patients), axis=0, return_inverse=True)
     stratum = stratum.ravel()
@@ -36,7 +36,8 @@ def assign_folds(
     return dict(sorted(zip(ids, map(str, fold), strict=True)))
 
 
-def _kept_folds(ids: list[str], count: int, kept: Mapping[str, str]) -> Integers:
+def kept_folds(ids: list[str], count: int, kept: Mapping[str, str]) -> Integers:
+    """Each patient's kept fold as a number; -1 for a newcomer."""
     numbers = {str(number): number for number in range(count)}
     if unknown := sorted({kept[each] for each in ids if each in kept} - numbers.keys()):
         raise ValueError(f"Patients cannot keep folds {unknown} when there are {count} folds.")

@@ -1,0 +1,118 @@
+"""Gene set enrichment of each HPC's correlations with expression."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from hpc_assets.biology.gene_null import affordable_permutations, prerank
+from hpc_assets.biology.genes import counted, match_sets, rank_genes
+from hpc_assets.biology.patient_null import (
+    GeneCorrelations,
+    PooledNull,
+    patient_orders,
+    permuted_scores,
+)
+from hpc_assets.biology.ranks import centred_ranks
+from hpc_assets.errors import NotEstimableError
+from hpc_assets.progress import progress
+
+_FEWEST_PATIENTS = 3
+
+
+@dataclass(frozen=True)
+class Enrichment:
+    results: pl.DataFrame
+    """A row for each HPC that varies and each gene set of a usable size."""
+    n_genes: int
+    """Genes in each ranking."""
+    notes: list[str]
+    """What was left out, and why."""
+
+
+def enrich(
+    clr: NDArray[np.floating],
+    expression: NDArray[np.float32],
+    genes: Sequence[str],
+    sets: Mapping[str, Sequence[str]],
+    *,
+    permutations: int,
+    set_size: tuple[int, int],
+    seed: int,
+) -> Enrichment:
+    """Takes (patients, HPCs) and (patients, genes), scaled for library size, NaN where missing.
+
+    `nes`, `p` and `q` come from permuting genes, and their `_patient` namesakes from permuting
+    patients. gseapy's `q` is a false discovery rate within the HPC; `q_patient` is one over all
+    HPCs, since they are read together.
+    """
+    if expression.shape != (len(clr), len(genes)) or not np.isfinite(clr).all():
+        raise ValueError("Each patient needs a finite composition and a column for each gene.")
+    is_measured = ~np.isnan(expression).all(axis=1)
+    _require_patients(int(is_measured.sum()))
+    rng = np.random.default_rng(seed)
+    ranked = rank_genes(expression[is_measured], genes, rng)
+    matched = match_sets(ranked.symbols, sets, set_size)
+    hpc_ranks, gene_ranks = _in_own_order(centred_ranks(clr[is_measured]), ranked.ranks)
+    hpcs = _varying_hpcs(hpc_ranks)
+
+    correlations = GeneCorrelations(gene_ranks)
+    gene_seed = int(rng.integers(2**31))
+    orders = patient_orders(len(hpc_ranks), permutations, rng)
+    gene_permutations = affordable_permutations(permutations, len(ranked.symbols))
+    null, frames = PooledNull(), []
+    for hpc in progress(hpcs, len(hpcs), "GSEA, HPCs"):
+        ranks = hpc_ranks[:, hpc]
+        rho = correlations(ranks[None])[0]
+        by_gene = prerank(rho, ranked.symbols, matched.members, gene_permutations, gene_seed)
+        nes, p = null.add(permuted_scores(ranks, correlations, [*matched.members.values()], orders))
+        frames.append(by_gene.with_columns(hpc=pl.lit(hpc, pl.Int32), nes_patient=nes, p_patient=p))
+    results = pl.concat(frames)
+    results = results.with_columns(q_patient=null.q_values(results["nes_patient"].to_numpy()))
+
+    notes = [*ranked.notes, *matched.notes]
+    if gene_permutations < permutations:
+        notes.append(
+            f"Genes were permuted {gene_permutations:,} times, to bound gseapy's memory, and "
+            f"patients {permutations:,} times."
+        )
+    if not is_measured.all():
+        notes.append(f"Patients left out for having no expression: {(~is_measured).sum():,}.")
+    if constant := [str(hpc) for hpc in range(clr.shape[1]) if hpc not in hpcs]:
+        notes.append(counted("HPCs left out as constant", constant))
+    return Enrichment(
+        results.select("hpc", pl.exclude("hpc", "leading_edge"), "leading_edge"),
+        len(ranked.symbols),
+        notes,
+    )
+
+
+def _require_patients(patients: int) -> None:
+    if patients < _FEWEST_PATIENTS:
+        raise NotEstimableError(
+            f"Ranking genes needs {_FEWEST_PATIENTS} patients with both a composition and "
+            f"expression, not {patients}. Check that the table names the same patients as the "
+            "slides."
+        )
+
+
+def _in_own_order(
+    hpc_ranks: NDArray[np.float32], gene_ranks: NDArray[np.float32]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Sorts the patients by their data, so that a seed pairs them alike in any input order."""
+    order = sorted(
+        range(len(hpc_ranks)), key=lambda row: (gene_ranks[row].tobytes(), hpc_ranks[row].tobytes())
+    )
+    return hpc_ranks[order], gene_ranks[order]
+
+
+def _varying_hpcs(hpc_ranks: NDArray[np.float32]) -> list[int]:
+    hpcs = [int(hpc) for hpc in np.flatnonzero(hpc_ranks.any(axis=0))]
+    if not hpcs:
+        raise NotEstimableError(
+            "Genes cannot be ranked, because all patients with expression have the same "
+            "composition. Check that the atlas has more than one HPC, or raise its resolution."
+        )
+    return hpcs

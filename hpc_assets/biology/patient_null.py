@@ -1,0 +1,98 @@
+"""GSEA against permuted patients, which keeps the co-expression that permuting genes destroys."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpc_assets.biology.ranks import sums_of_squares
+from hpc_assets.biology.running_sum import EnrichmentScores
+
+_CORRELATIONS_PER_BLOCK = 2**22
+_BIN_WIDTH = 1e-4
+_BINS = 200_000
+_DECIMALS = 9
+"""Scores that differ only by the rounding of their sums count as equal."""
+
+
+class GeneCorrelations:
+    """Spearman's rho with every gene, from centred ranks. None of them may be constant."""
+
+    def __init__(self, gene_ranks: NDArray[np.float32]) -> None:
+        # No partial sum of products exceeds n^3 / 3, and float32 holds whole numbers up to 2^24.
+        exact = np.float32 if len(gene_ranks) ** 3 / 3 <= 2**24 else np.float64
+        self._ranks: NDArray[np.floating] = np.asarray(gene_ranks, dtype=exact)
+        self._lengths = np.sqrt(sums_of_squares(gene_ranks))
+        self.n_genes = gene_ranks.shape[1]
+
+    def __call__(self, hpc_ranks: NDArray[np.float32]) -> NDArray[np.float32]:
+        """From (rankings, patients) to (rankings, genes)."""
+        rho = (hpc_ranks @ self._ranks) / self._lengths
+        rho /= np.sqrt(sums_of_squares(hpc_ranks.T))[:, None]
+        return np.asarray(rho, dtype=np.float32)
+
+
+def permuted_scores(
+    hpc_ranks: NDArray[np.float32],
+    correlations: GeneCorrelations,
+    sets: Sequence[NDArray[np.intp]],
+    orders: NDArray[np.int32],
+) -> NDArray[np.float64]:
+    """One HPC's enrichment scores under each order of the patients, as (orders, sets)."""
+    scores = EnrichmentScores(sets, correlations.n_genes)
+    step = max(_CORRELATIONS_PER_BLOCK // correlations.n_genes, 1)
+    blocks = (orders[start : start + step] for start in range(0, len(orders), step))
+    return np.concatenate([scores(correlations(hpc_ranks[block])) for block in blocks])
+
+
+def patient_orders(patients: int, permutations: int, rng: np.random.Generator) -> NDArray[np.int32]:
+    """The true order, and then the permuted ones."""
+    orders = np.tile(np.arange(patients, dtype=np.int32), (permutations + 1, 1))
+    orders[1:] = rng.permuted(orders[1:], axis=1)
+    return orders
+
+
+class PooledNull:
+    """The normalised scores of all HPCs, sets and orders, as a histogram of fixed size.
+
+    As in GSEA, a score is compared only with those of its sign. The true order counts as one of
+    the permutations, so no p or q is 0.
+    """
+
+    def __init__(self) -> None:
+        self._counts = {sign: np.zeros(_BINS, np.int64) for sign in (1, -1)}
+
+    def add(self, es: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Takes one HPC's (orders, sets), true order first, and gives each set's NES and p."""
+        es = es.round(_DECIMALS)
+        nes, p = np.zeros(es.shape[1]), np.ones(es.shape[1])
+        for sign, pooled in self._counts.items():
+            sizes = np.maximum(sign * es, 0)
+            is_signed = sizes > 0
+            counts, at = is_signed.sum(axis=0), is_signed[0]
+            normalised = sizes * counts / np.where(counts > 0, sizes.sum(axis=0), 1)
+            nes[at] = sign * normalised[0, at]
+            p[at] = (sizes >= sizes[0]).sum(axis=0)[at] / counts[at]
+            pooled += np.bincount(_bins(normalised[is_signed]), minlength=_BINS)
+        return nes, p
+
+    def q_values(self, nes: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For each of the NES that `add` gave, the least FDR of any threshold that it reaches."""
+        q = np.ones(len(nes))
+        for sign, pooled in self._counts.items():
+            at = sign * nes > 0
+            if at.any():
+                bins = _bins(sign * nes[at])
+                observed = _share_at_least(np.bincount(bins))
+                rates = _share_at_least(pooled)[: len(observed)] / observed
+                q[at] = np.minimum.accumulate(rates)[bins]
+        return q
+
+
+def _bins(sizes: NDArray[np.float64]) -> NDArray[np.intp]:
+    return np.minimum(np.rint(sizes / _BIN_WIDTH), _BINS - 1).astype(np.intp)
+
+
+def _share_at_least(counts: NDArray[np.int64]) -> NDArray[np.float64]:
+    shares: NDArray[np.float64] = np.cumsum(counts[::-1])[::-1] / counts.sum()
+    return shares

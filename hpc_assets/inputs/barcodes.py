@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 _BARCODE = re.compile(
-    r"""TCGA-(?P<site>[A-Z0-9]{2})-(?P<participant>[A-Z0-9]{4})(?![A-Z0-9])
-    (?:-(?P<sample>\d\d)[A-Z]?(?![A-Z0-9])
-        (?:-[A-Z0-9]{2}-(?P<section>[A-Z]{2}))?
+    r"""TCGA(?P<dash>[-.])(?P<site>[A-Z0-9]{2})(?P=dash)(?P<participant>[A-Z0-9]{4})(?![A-Z0-9])
+    (?:(?P=dash)(?P<sample>\d\d)[A-Z]?(?![A-Z0-9])
+        (?:(?P=dash)[A-Z0-9]{2}(?P=dash)(?P<section>[A-Z]{2}))?
     )?""",
     re.VERBOSE,
 )
@@ -21,7 +21,7 @@ class Barcode:
 
 
 def parse_barcode(name: str) -> Barcode | None:
-    """The barcode that `name` starts with, in any letter case."""
+    """The barcode that `name` starts with, in any letter case. R writes dots for hyphens."""
     parts = _BARCODE.match(name.upper())
     if not parts:
         return None
@@ -32,3 +32,9 @@ def parse_barcode(name: str) -> Barcode | None:
         is_normal=(parts["sample"] or "").startswith("1"),
         is_frozen=parts["section"] in ("TS", "BS", "MS"),
     )
+
+
+def sample_type(name: str) -> int | None:
+    """1 is a primary tumour, 2 a recurrence, 6 a metastasis and 11 normal tissue."""
+    parts = _BARCODE.match(name.upper())
+    return int(parts["sample"]) if parts and parts["sample"] else None

@@ -1,21 +1,42 @@
 """A cohort's clinical table: its patients and their outcomes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from hpc_assets.errors import Problem
+from hpc_assets.inputs.covariates import read_covariates
 from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.numbers import read_numbers
-from hpc_assets.inputs.outcomes import MAX_YEARS, OUTCOME_COLUMNS, read_outcomes
-from hpc_assets.inputs.spelling import folded, listed, one_spelling, quoted
+from hpc_assets.inputs.outcomes import (
+    DAYS_PER,
+    MAX_YEARS,
+    OUTCOME_COLUMNS,
+    outcome_titles,
+    read_outcomes,
+)
+from hpc_assets.inputs.portals import LAYOUTS, cut_to_cancer_types, with_gdc_columns_combined
+from hpc_assets.inputs.spelling import folded, listed, one_spelling, plain_name, quoted
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.inputs.vocabulary import sex_of, stage_of
 from hpc_assets.study.model import TableSource
 
-COLUMNS = Columns(required=("patient_id",), optional=f"age|sex|stage|arm|site|{OUTCOME_COLUMNS}")
+
+def _is_in_our_names(names: set[str]) -> bool:
+    """A table with a patient and a whole outcome is no portal's, whatever else it has."""
+    endpoints = (name.removesuffix("_event") for name in names if name.endswith("_event"))
+    times = (f"{endpoint}_{unit}" for endpoint in endpoints for unit in (*DAYS_PER, "time"))
+    return "patient_id" in names and not names.isdisjoint(times)
+
+
+COLUMNS = Columns(
+    required=("patient_id",),
+    optional=f"age|sex|stage|arm|site|{OUTCOME_COLUMNS}",
+    layouts=LAYOUTS,
+    is_own=_is_in_our_names,
+)
 _EXPECTED = {
     "age": f"an age in years from 0 to {MAX_YEARS}",
     "sex": "female or male",
@@ -30,12 +51,24 @@ class Clinical:
     outcomes: pl.DataFrame
     """patient_id, endpoint, time_days, event; sorted by patient and endpoint."""
     problems: list[Problem]
+    covariates: pl.DataFrame
+    """patient_id, covariate, number, level; one row for each known value, sorted."""
+    covariate_problems: list[Problem]
 
 
-def read_clinical(source: TableSource) -> Clinical:
-    table = read_table(source, COLUMNS)
+def read_clinical(
+    source: TableSource,
+    covariates: Sequence[str] = (),
+    slide_patients: Callable[[], Collection[str]] | None = None,
+) -> Clinical:
+    """`slide_patients` is asked only when a table of several cancer types has no `where`."""
+    further = tuple(map(plain_name, covariates))
+    table = with_gdc_columns_combined(read_table(source, replace(COLUMNS, further=further)))
+    if slide_patients and not source.where:
+        table = cut_to_cancer_types(table, slide_patients)
     ids = table.ids("patient_id")
-    outcomes, outcome_problems = read_outcomes(source, table, ids)
+    further_values = read_covariates(table, ids, covariates, outcome_titles(source, table))
+    outcomes, outcome_problems = read_outcomes(source, table, ids, further)
     values: dict[str, Sequence[object]] = {
         "age": _ages(table),
         "sex": _translated(table, "sex", sex_of),
@@ -49,7 +82,7 @@ def read_clinical(source: TableSource) -> Clinical:
         *_unrecognised(table, ids, values),
         *outcome_problems,
     ]
-    return Clinical(_patients(table, ids, values), outcomes, problems)
+    return Clinical(_patients(table, ids, values), outcomes, problems, *further_values)
 
 
 def _ages(table: Table) -> list[float | None]:

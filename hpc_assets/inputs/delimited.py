@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -20,18 +20,18 @@ def read_delimited(
     source: TableSource, columns: Columns, content: bytes
 ) -> tuple[list[str], Iterator[Row]]:
     """The header and the rows below it. The separator is the one that reveals the header."""
-    text = _decode(source.path, content)
+    text = decode(source.path, content)
     line_count = max(text.count("\n"), text.count("\r"))
     limits.check_shape(source.path, line_count, 1)
     lines = io.StringIO(text, newline="").readlines()
     limits.check_line_length(source.path, max(map(len, lines), default=0))
     (start, separator), header = choose_header(source, columns, _possible_headers(lines))
     limits.check_shape(source.path, line_count, len(header))
-    below_header = islice(_parse(source.path, lines, start, separator), 1, None)
-    return header, _aligned(source.path, header, below_header, separator)
+    below_header = islice(parse(source.path, lines[start:], start, separator), 1, None)
+    return header, aligned(source.path, header, below_header, separator)
 
 
-def _decode(path: Path, content: bytes) -> str:
+def decode(path: Path, content: bytes) -> str:
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -56,8 +56,9 @@ def _possible_headers(lines: list[str]) -> Iterator[tuple[tuple[int, str], list[
                 yield (start, separator), cells
 
 
-def _parse(path: Path, lines: list[str], start: int, separator: str) -> Iterator[Row]:
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+def parse(path: Path, lines: Iterable[str], start: int, separator: str) -> Iterator[Row]:
+    """`start` lines of the file come before `lines`."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     number = start + 1
     try:
         for cells in reader:
@@ -82,7 +83,7 @@ def _swallows_rows(cells: list[str], separator: str) -> bool:
     return False
 
 
-def _aligned(path: Path, header: list[str], rows: Iterator[Row], separator: str) -> Iterator[Row]:
+def aligned(path: Path, header: list[str], rows: Iterator[Row], separator: str) -> Iterator[Row]:
     """Rows may differ from the header only by empty cells at the end, and then all alike."""
     named = max(position for position, title in enumerate(header, 1) if title.strip())
     first: Row | None = None

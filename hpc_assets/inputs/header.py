@@ -1,13 +1,13 @@
 """Which row of a file is its header, and which of its columns are ours."""
 
 import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from hpc_assets.errors import StudyError
-from hpc_assets.inputs.spelling import listed
+from hpc_assets.inputs.layout import Layout, titles_by_name
+from hpc_assets.inputs.spelling import listed, plain_name
 from hpc_assets.study.model import TableSource
 
 SEARCHED_ROWS = 100
@@ -21,14 +21,22 @@ class Columns:
     required: tuple[str, ...]
     optional: str
     """A regular expression for the other names."""
+    further: tuple[str, ...] = ()
+    """Plain names that the user asks for."""
+    layouts: tuple[Layout, ...] = ()
+    is_own: Callable[[set[str]], bool] | None = None
+    """Whether these plain names need no layout, even if one fits."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self.required or re.fullmatch(self.optional, name) is not None
+        is_listed = name in self.required or name in self.further
+        return is_listed or re.fullmatch(self.optional, name) is not None
 
-
-def plain_name(title: str) -> str:
-    """`OS (days)`, `os.days` and ` OS Days` are all `os_days`."""
-    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", title).lower()))
+    def layout_of(self, header: Sequence[str]) -> Layout | None:
+        titles = titles_by_name(header) if self.layouts else {}
+        layout = next((layout for layout in self.layouts if layout.fits(titles)), None)
+        if layout and self.is_own and self.is_own(set(map(plain_name, header))):
+            return None
+        return layout
 
 
 def mapped_titles(source: TableSource) -> dict[str, str]:
@@ -48,7 +56,8 @@ def choose_header(
         names = set(map(plain_name, cells))
         is_comment = cells[0].lstrip().startswith("#") and bool(plain_name(cells[0]))
         known = sum(name in columns or name in mapped for name in names)
-        return required <= names, not is_comment, known, len(names - {""}) > 1
+        is_whole = required <= names or columns.layout_of(cells) is not None
+        return is_whole, not is_comment, known, len(names - {""}) > 1
 
     filled = (candidate for candidate in candidates if "".join(candidate[1]).strip())
     best = max(filled, key=rank, default=None)
@@ -60,8 +69,10 @@ def choose_header(
     return best
 
 
-def locate_columns(source: TableSource, columns: Columns, header: Sequence[str]) -> dict[str, int]:
-    """The position of each of our columns. A mapping overrides a column of the same name."""
+def locate_columns(
+    source: TableSource, columns: Columns, header: Sequence[str], published: Mapping[str, str]
+) -> dict[str, int]:
+    """The position of each of our columns: a mapped one, else by our name, else the layout's."""
     mapping = mapped_titles(source)
     for name in mapping:
         if name not in columns:
@@ -69,13 +80,19 @@ def locate_columns(source: TableSource, columns: Columns, header: Sequence[str])
                 f"`columns` for {source.path} maps '{name}', which is not a name that is read "
                 "from this table. Put our name first and the file's second, as in "
                 "`columns: {patient_id: case}`, and check the spelling."
+                + " A covariate must also be in `survival.covariates`."
+                * ("age" in columns)
             )
-    wanted = {name: name for name in columns.required} | mapping
+    wanted = {name: name for name in columns.required if name not in published} | mapping
     found = {name: locate(source, header, title, name) for name, title in wanted.items()}
-    taken = set(found.values())
+    taken = {position for name, position in found.items() if name not in columns.further}
     for position, name in enumerate(map(plain_name, header)):
-        if name in columns and name not in found and position not in taken:
+        is_free = position not in taken or name in columns.further
+        if name in columns and name not in found and is_free:
             found[name] = locate(source, header, name, name)
+    for name, title in published.items():
+        if name not in found:
+            found[name] = locate(source, header, title)
     return found
 
 

@@ -10,11 +10,15 @@ import polars as pl
 from hpc_assets.errors import Problem
 from hpc_assets.inputs import manifest as manifests
 from hpc_assets.inputs.barcodes import Barcode, parse_barcode
+from hpc_assets.inputs.ids import Ids, PatientIds
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.slide_names import slide_id_in
-from hpc_assets.inputs.spelling import folded, listed, one_spelling
+from hpc_assets.inputs.spelling import listed, one_spelling
 
 SCHEMA = pl.Schema([*manifests.SCHEMA.items(), ("exclusion", pl.String)])
+_NO_SLIDE = "This patient is in the clinical table but has no slide. Add one, or correct the id."
+_MOST_LISTED_SINGLY = 20
+_IDS_IN_A_MESSAGE = 100
 
 
 @dataclass(frozen=True)
@@ -54,20 +58,20 @@ def match_slides(
     return Matching(frame.with_columns(site), problems)
 
 
-class _Ids:
-    """Finds an id as it is spelled, or else by its folded form if only one id has that."""
-
-    def __init__(self, ids: Iterable[str]) -> None:
-        self.exact = set(ids)
-        self._by_fold = defaultdict(list)
-        for name in self.exact:
-            self._by_fold[folded(name)].append(name)
-
-    def find(self, name: str) -> str | None:
-        if name in self.exact:
-            return name
-        alike = self._by_fold.get(folded(name), [])
-        return alike[0] if len(alike) == 1 else None
+def with_slideless_grouped(problems: list[Problem]) -> list[Problem]:
+    """Many patients without a slide share a few messages. One with a near id keeps their own."""
+    names = [problem.subject for problem in problems if problem.message == _NO_SLIDE]
+    if len(names) <= _MOST_LISTED_SINGLY:
+        return problems
+    groups = (names[i : i + _IDS_IN_A_MESSAGE] for i in range(0, len(names), _IDS_IN_A_MESSAGE))
+    return [problem for problem in problems if problem.message != _NO_SLIDE] + [
+        Problem(
+            f"{len(group)} of {len(names):,} patients",
+            "These are in the clinical table but have no slide. Add slides, or correct the ids: "
+            f"{', '.join(group)}.",
+        )
+        for group in groups
+    ]
 
 
 def _patient_in(slide_id: str) -> str | None:
@@ -96,7 +100,7 @@ def _through_manifest(
 
 
 def _rows_by_slide(slide_ids: Sequence[str], rows: list[_Slide]) -> dict[str, list[_Slide]]:
-    files = _Ids(slide_ids)
+    files = Ids(slide_ids)
     exact, loose = defaultdict(list), defaultdict(list)
     for row in rows:
         name = row.slide_id if row.slide_id in files.exact else slide_id_in(row.slide_id)
@@ -130,7 +134,7 @@ def _respell_patients(
     slides: list[_Slide], clinical_ids: Iterable[str]
 ) -> tuple[list[_Slide], list[Problem]]:
     """One patient under two spellings could fall on both sides of a validation."""
-    clinical = _Ids(clinical_ids)
+    clinical = PatientIds(clinical_ids)
     given = sorted({slide.patient_id for slide in slides if slide.patient_id is not None})
     spellings: dict[str | None, str | None] = {name: clinical.find(name) for name in given}
     unknown = [name for name in given if spellings[name] is None]
@@ -166,11 +170,10 @@ def _unmatched_patients(slides: list[_Slide], clinical_ids: Collection[str]) -> 
     no_row = (
         "This patient has slides but no clinical row, so no outcome. Add one, or correct the id."
     )
-    no_slide = "This patient is in the clinical table but has no slide. Add one, or correct the id."
     all_excluded = "Every slide of this patient is excluded; each slide's reason says why."
     return [
         *(Problem(name, no_row + near_slideless.hint(name)) for name in sorted(unknown)),
-        *(Problem(name, no_slide + near_unknown.hint(name)) for name in sorted(slideless)),
+        *(Problem(name, _NO_SLIDE + near_unknown.hint(name)) for name in sorted(slideless)),
         *(
             Problem(name, all_excluded)
             for name in sorted(with_slides - usable)

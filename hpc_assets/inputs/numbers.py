@@ -8,7 +8,7 @@ from hpc_assets.inputs.table import Table
 
 # The minus sign, and the full-width signs of East Asian keyboards.
 _ASCII_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")
-_NOTATIONS = {
+NOTATIONS = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}\s'\u2019]\d{{3}})+)(?:[{mark}]\d*)?"
         rf"|[{mark}]\d+)(?:[eE][+-]?\d+)?"
@@ -24,7 +24,7 @@ def read_numbers(table: Table, name: str, *, may_reach_thousands: bool) -> list[
     cells show. Where 1234 makes no sense it is never the reading, and `1.234` needs no proof.
     """
     texts = table.column(name)
-    readings = {text: _readings(text) for text in set(texts) if text is not None}
+    readings = {text: readings_of(text) for text in set(texts) if text is not None}
     marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
     numbers: list[float | None] = []
     for index, text in enumerate(texts):
@@ -46,12 +46,12 @@ def read_numbers(table: Table, name: str, *, may_reach_thousands: bool) -> list[
     return numbers
 
 
-def _readings(text: str) -> dict[str, float]:
+def readings_of(text: str) -> dict[str, float]:
     """The value under each decimal mark that gives a number."""
     text = text.translate(_ASCII_SIGNS)
     values = {
         mark: float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(",", "."))
-        for mark, notation in _NOTATIONS.items()
+        for mark, notation in NOTATIONS.items()
         if notation.fullmatch(text)
     }
     return {mark: value for mark, value in values.items() if math.isfinite(value)}

@@ -1,6 +1,6 @@
 """Time-to-event outcomes, from the pairs of time and event columns in a clinical table."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import polars as pl
 
@@ -25,10 +25,12 @@ _HOW_TO_PAIR = (
 
 
 def read_outcomes(
-    source: TableSource, table: Table, ids: Sequence[str]
+    source: TableSource, table: Table, ids: Sequence[str], covariates: Collection[str]
 ) -> tuple[pl.DataFrame, list[Problem]]:
     time_columns = _time_columns(source, table)
-    problems = _unused_columns(table, time_columns)
+    # A portal's other columns, such as years of smoking, were never meant as outcomes.
+    not_outcomes = set(table.cells if table.layout else ()).difference(mapped_titles(source))
+    problems = _unused_columns(table, time_columns, {*not_outcomes, *covariates})
     rows = []
     for endpoint, time_column in time_columns.items():
         days = table.by_id(ids, time_column, _days(source, table, time_column))
@@ -49,6 +51,13 @@ def read_outcomes(
     return pl.DataFrame(rows, SCHEMA, orient="row").sort("patient_id", "endpoint"), problems
 
 
+def outcome_titles(source: TableSource, table: Table) -> set[str]:
+    """The file's names for every endpoint's event and times."""
+    endpoints = _time_columns(source, table)
+    names = (f"{e}_{suffix}" for e in endpoints for suffix in (*DAYS_PER, "time", "event"))
+    return {table.titles[name] for name in names if name in table.titles}
+
+
 def _time_columns(source: TableSource, table: Table) -> dict[str, str]:
     """Each endpoint's time column: a mapped one if there is one, else that of the finest unit."""
     mapped = mapped_titles(source)
@@ -57,7 +66,7 @@ def _time_columns(source: TableSource, table: Table) -> dict[str, str]:
         endpoint = event_column.removesuffix("_event")
         names = (f"{endpoint}_{suffix}" for suffix in (*DAYS_PER, "time"))
         if present := [name for name in names if name in table.cells]:
-            chosen[endpoint] = min(present, key=lambda name: name not in mapped)
+            chosen[endpoint] = min(present, key=lambda n: (n not in mapped, n in table.from_layout))
     units = {name.rpartition("_")[2] for name in chosen.values()}
     if source.time_unit and units and not units & {"time", source.time_unit}:
         raise StudyError(
@@ -67,8 +76,8 @@ def _time_columns(source: TableSource, table: Table) -> dict[str, str]:
     return chosen
 
 
-def _unused_columns(table: Table, time_columns: dict[str, str]) -> list[Problem]:
-    used = {*time_columns.values(), *(f"{endpoint}_event" for endpoint in time_columns)}
+def _unused_columns(table: Table, time_columns: dict[str, str], others: set[str]) -> list[Problem]:
+    used = {*others, *time_columns.values(), *(f"{endpoint}_event" for endpoint in time_columns)}
     suffixes = tuple(f"_{suffix}" for suffix in (*DAYS_PER, "time", "event"))
     unused = [name for name in table.cells if name.endswith(suffixes) and name not in used]
     if not time_columns and unused:
@@ -93,7 +102,8 @@ def _why_unused(table: Table, name: str, time_columns: dict[str, str]) -> str:
 
 def _days(source: TableSource, table: Table, name: str) -> list[float | None]:
     suffix = name.rpartition("_")[2]
-    unit = source.time_unit if suffix == "time" else suffix
+    stated = source.time_unit or (table.layout.time_unit if table.layout else None)
+    unit = stated if suffix == "time" else suffix
     if unit is None:
         raise table.error(
             name, 0, "the unit is unknown. Set `time_unit` to days, months or years in study.yaml."

@@ -1,10 +1,9 @@
 """People's decisions to keep or drop artefact clusters."""
 
-import re
-
 import polars as pl
 
 from hpc_assets.inputs.header import Columns
+from hpc_assets.inputs.numbers import read_numbers
 from hpc_assets.inputs.spelling import folded, quoted
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.study.model import TableSource
@@ -34,7 +33,7 @@ def read_artefact_reviews(source: TableSource) -> pl.DataFrame:
     decisions = table.by_id(names, "decision", _decisions(table))
     reviewers: dict[str, set[str | None]] = {name: set() for name in names}
     for name, reviewer in zip(names, table.column("reviewer"), strict=True):
-        reviewers[name].add(reviewer)
+        reviewers[name].add(reviewer and " ".join(reviewer.split()))
     rows = [
         (*cluster, decisions[name], ", ".join(sorted(filter(None, reviewers[name]))) or None)
         for name, cluster in dict(zip(names, clusters, strict=True)).items()
@@ -43,14 +42,12 @@ def read_artefact_reviews(source: TableSource) -> pl.DataFrame:
 
 
 def _cluster_numbers(table: Table) -> list[int]:
-    numbers = []
-    for index, text in enumerate(table.ids("cluster")):
-        whole = re.fullmatch(r"\+?(\d{1,9})(?:[.,]0{1,2})?", text)
-        if not whole:
+    numbers = read_numbers(table, "cluster", may_reach_thousands=False)
+    for index, (text, number) in enumerate(zip(table.ids("cluster"), numbers, strict=True)):
+        if number is None or not (number.is_integer() and 0 <= number < 2**31):
             message = f"{quoted(text)} is not a cluster's number. Write one number in each row."
             raise table.error("cluster", index, message)
-        numbers.append(int(whole[1]))
-    return numbers
+    return [int(number) for number in numbers if number is not None]
 
 
 def _decisions(table: Table) -> list[bool]:

@@ -1,10 +1,12 @@
 """A table file of any format, as a header and rows of text."""
 
 import gzip
+import hashlib
 import io
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import fastexcel
@@ -17,6 +19,7 @@ from hpc_assets.inputs.header import SEARCHED_ROWS, Columns, choose_header
 from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet
 from hpc_assets.study.model import TableSource
 
+PARQUET_SIGNATURE = b"PAR1"
 _DAMAGED = (
     EOFError,
     gzip.BadGzipFile,
@@ -30,31 +33,53 @@ _DAMAGED = (
 
 def read_rows(source: TableSource, columns: Columns) -> tuple[list[str], Iterator[Row]]:
     """The format comes from the content, since exports often carry the wrong suffix."""
-    try:
-        content = _read_bytes(source.path)
+    with reading(source.path):
+        content = read_bytes(source.path)
         if content.startswith(WORKBOOK_SIGNATURES):
             return _below_header(source, columns, read_sheet(source, content))
-        if source.sheet is not None:
-            raise StudyError(f"{source.path} is not an Excel file. Remove `sheet` in study.yaml.")
-        if content.startswith(b"PAR1"):
+        refuse_sheet(source)
+        if content.startswith(PARQUET_SIGNATURE):
             frame = _read_parquet(source.path, content)
-            return frame.columns, _numbered(frame, first=1)
+            return frame.columns, numbered(frame, first=1)
+    return read_delimited(source, columns, content)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the faults of a missing or damaged file into errors that name it."""
+    try:
+        yield
     except _DAMAGED as error:
         raise StudyError(
-            f"{source.path} cannot be read as a table ({str(error).partition(chr(10))[0]}). "
+            f"{path} cannot be read as a table ({str(error).partition(chr(10))[0]}). "
             "It may be cut short, zipped or protected by a password. Copy or save it again."
         ) from error
     except OSError as error:
         raise StudyError(
-            f"Cannot read {source.path}: {error.strerror or error}. Check the path in study.yaml."
+            f"Cannot read {path}: {error.strerror or error}. Check the path in study.yaml."
         ) from error
-    return read_delimited(source, columns, content)
 
 
-def _read_bytes(path: Path) -> bytes:
-    limits.check_bytes(path, path.stat().st_size)
+def refuse_sheet(source: TableSource) -> None:
+    if source.sheet is not None:
+        raise StudyError(f"{source.path} is not an Excel file. Remove `sheet` in study.yaml.")
+
+
+def file_sha256(path: Path, most_bytes: int) -> str:
+    with reading(path), path.open("rb") as file:
+        limits.check_bytes(path, path.stat().st_size, most_bytes)
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     with path.open("rb") as file:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+def read_bytes(path: Path) -> bytes:
+    limits.check_bytes(path, path.stat().st_size)
+    with unpacked(path) as stream:
         content = stream.read(limits.MAX_BYTES + 1)
     limits.check_bytes(path, len(content))
     return content
@@ -69,11 +94,11 @@ def _read_parquet(path: Path, content: bytes) -> pl.DataFrame:
 def _below_header(
     source: TableSource, columns: Columns, sheet: pl.DataFrame
 ) -> tuple[list[str], Iterator[Row]]:
-    number, header = choose_header(source, columns, _numbered(sheet.head(SEARCHED_ROWS), first=1))
-    return header, _numbered(sheet.slice(number), first=number + 1)
+    number, header = choose_header(source, columns, numbered(sheet.head(SEARCHED_ROWS), first=1))
+    return header, numbered(sheet.slice(number), first=number + 1)
 
 
-def _numbered(frame: pl.DataFrame, first: int) -> Iterator[Row]:
+def numbered(frame: pl.DataFrame, first: int) -> Iterator[Row]:
     return enumerate((list(map(_as_text, row)) for row in frame.iter_rows()), first)
 
 

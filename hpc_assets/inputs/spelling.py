@@ -1,5 +1,6 @@
 """Comparing and quoting text that people typed."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from itertools import islice
@@ -8,6 +9,11 @@ from itertools import islice
 def folded(text: str) -> str:
     """The same for texts that differ only in letter case, spacing or Unicode normal form."""
     return " ".join(unicodedata.normalize("NFKD", text).casefold().split())
+
+
+def plain_name(title: str) -> str:
+    """`OS (days)`, `os.days` and ` OS Days` are all `os_days`."""
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", title).lower()))
 
 
 def one_spelling(values: Iterable[str | None]) -> list[str | None]:

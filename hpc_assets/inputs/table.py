@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
 from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs import limits
 from hpc_assets.inputs.delimited import Row
-from hpc_assets.inputs.header import Columns, locate, locate_columns, plain_name
-from hpc_assets.inputs.rows import read_rows
-from hpc_assets.inputs.spelling import folded, listed, quoted
+from hpc_assets.inputs.header import Columns, locate, locate_columns, mapped_titles
+from hpc_assets.inputs.layout import Layout
+from hpc_assets.inputs.rows import file_sha256, read_rows
+from hpc_assets.inputs.spelling import folded, listed, plain_name, quoted
 from hpc_assets.study.model import TableSource
 
 Value = TypeVar("Value")
 
-_MISSING = re.compile(
+MISSING = re.compile(
     r"""[-.?\u2013\u2014]* | '-- | \\n | <na> | n[./]?a\.? | nan | null | missing | unknown
     | not\ (available|applicable|reported|evaluated|known)
     | \[(not\ \w+|unknown|discrepancy)\]
@@ -36,6 +39,9 @@ class Table:
     row_numbers: list[int]
     problems: list[Problem]
     """What `where` removed, and what it did not find."""
+    layout: Layout | None
+    from_layout: frozenset[str]
+    """Our columns that neither a mapping nor our own name gave."""
 
     def column(self, name: str) -> list[str | None]:
         return self.cells.get(name) or [None] * len(self.row_numbers)
@@ -80,30 +86,49 @@ class Table:
 
 
 def read_table(source: TableSource, columns: Columns, *, may_be_empty: bool = False) -> Table:
+    """A file is parsed once for as long as its bytes and its options stay the same."""
+    sha256 = file_sha256(source.path, limits.MAX_BYTES)
+    table = _parsed(_Version(source, source.model_dump_json(), sha256), columns)
+    if not table.row_numbers and not may_be_empty:
+        raise StudyError(f"{source.path} has a header but no rows. Check that it is complete.")
+    return table
+
+
+@dataclass(frozen=True)
+class _Version:
+    source: TableSource = field(compare=False)
+    options: str
+    sha256: str
+
+
+@lru_cache(maxsize=32)
+def _parsed(version: _Version, columns: Columns) -> Table:
+    source = version.source
     header, rows = read_rows(source, columns)
-    positions = locate_columns(source, columns, header)
-    conditions = [
-        _Condition.of(source, header, positions, title, values)
-        for title, values in source.where.items()
-    ]
+    layout = columns.layout_of(header)
+    published = layout.titles_in(header) if layout else {}
+    positions = locate_columns(source, columns, header, published)
+    conditions = conditions_of(source, header, positions)
     needed = {*positions.values(), *(condition.position for condition in conditions)}
-    kept, problems = _apply(source.path, conditions, _filled_rows(header, rows, needed))
+    kept, problems = apply_conditions(source.path, conditions, _filled_rows(header, rows, needed))
     kept = {
         number: row
         for number, row in kept.items()
-        if not all(_MISSING.fullmatch(row[position]) for position in positions.values())
+        if not all(MISSING.fullmatch(row[position]) for position in positions.values())
     }
-    if not kept and not may_be_empty:
-        raise StudyError(f"{source.path} has a header but no rows. Check that it is complete.")
     return Table(
         path=source.path,
         titles={name: " ".join(header[position].split()) for name, position in positions.items()},
         cells={
-            name: [_value(name, row[position]) for row in kept.values()]
+            name: _values(
+                [row[position] for row in kept.values()], name in (*columns.further, "arm")
+            )
             for name, position in positions.items()
         },
         row_numbers=list(kept),
         problems=problems,
+        layout=layout,
+        from_layout=frozenset(published) - {*mapped_titles(source), *map(plain_name, header)},
     )
 
 
@@ -133,14 +158,25 @@ class _Condition:
         return cls(title, position, (values,) if isinstance(values, str) else values)
 
 
+def conditions_of(
+    source: TableSource, header: list[str], positions: Mapping[str, int]
+) -> list[_Condition]:
+    return [
+        _Condition.of(source, header, positions, title, values)
+        for title, values in source.where.items()
+    ]
+
+
 def _filled_rows(header: list[str], rows: Iterable[Row], needed: set[int]) -> _Rows:
     """Leaves out empty rows, and the header where joined files repeat it."""
-    titles = {position: _trimmed(header[position]) for position in needed}
-    picked = ((number, {p: _trimmed(cells[p]) for p in needed}) for number, cells in rows)
+    titles = {position: trimmed(header[position]) for position in needed}
+    picked = ((number, {p: trimmed(cells[p]) for p in needed}) for number, cells in rows)
     return {number: row for number, row in picked if any(row.values()) and row != titles}
 
 
-def _apply(path: Path, conditions: list[_Condition], rows: _Rows) -> tuple[_Rows, list[Problem]]:
+def apply_conditions(
+    path: Path, conditions: list[_Condition], rows: _Rows
+) -> tuple[_Rows, list[Problem]]:
     problems, total = [], len(rows)
     for condition in conditions if rows else []:
         found = {row[condition.position] for row in rows.values()}
@@ -162,13 +198,19 @@ def _apply(path: Path, conditions: list[_Condition], rows: _Rows) -> tuple[_Rows
     return rows, problems
 
 
-def _trimmed(cell: str) -> str:
+def trimmed(cell: str) -> str:
     text = _INVISIBLE.sub("", cell).strip()
     # Exports write ="007" to stop Excel from dropping the zeros.
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text
 
 
-def _value(name: str, text: str) -> str | None:
+def is_missing(text: str) -> bool:
+    return MISSING.fullmatch(text) is not None or text.lower() == "none"
+
+
+def _values(texts: list[str], may_be_levels: bool) -> list[str | None]:
     # "None" is how Python prints a missing value, but also a likely name for an untreated arm.
-    is_missing = _MISSING.fullmatch(text) or (text.lower() == "none" and name != "arm")
-    return None if is_missing else text
+    # Beside "+", a dash is a negative result.
+    levels = {"none", *("-\u2013" if "+" in texts else "")} if may_be_levels else set()
+    missing = {text for text in set(texts) if is_missing(text) and text.lower() not in levels}
+    return [None if text in missing else text for text in texts]

@@ -7,6 +7,8 @@ from hpc_assets.inputs.spelling import folded
 _EVENTS = dict.fromkeys(
     ("true", "t", "yes", "y", "event", "dead", "deceased", "died", "death"), True
 ) | dict.fromkeys(("false", "f", "no", "n", "no event", "censored", "alive", "living"), False)
+# cBioPortal's words from before it numbered them.
+_EVENTS |= {"recurred/progressed": True, "diseasefree": False}
 _SEXES = dict.fromkeys(("female", "f", "woman"), "female") | dict.fromkeys(
     ("male", "m", "man"), "male"
 )

@@ -1,5 +1,6 @@
 """A study: its cohorts, their files, and the settings."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -48,6 +49,11 @@ class TableSource(Section):
         return {"path": value} if isinstance(value, str | Path) else value
 
 
+class ExpressionSource(TableSource):
+    values: Literal["auto", "counts", "normalised"] = "auto"
+    """`counts` are scaled to counts per million, and `normalised` values are left as they are."""
+
+
 class Cohort(Section):
     slides: StudyPath
     """Folder of slides, searched recursively."""
@@ -57,12 +63,12 @@ class Cohort(Section):
     """Table of patients and outcomes."""
     frozen_sections: bool = False
     """Also use slides that their TCGA barcode marks as frozen sections."""
-    expression: TableSource | None = None
-    """Accepted, but not analysed by this version."""
+    expression: ExpressionSource | None = None
+    """Table of gene expression, with patients in rows or in columns."""
     immune: TableSource | None = None
-    """Accepted, but not analysed by this version."""
+    """Table of immune or other numeric features, with patients in rows or in columns."""
     subtypes: TableSource | None = None
-    """Accepted, but not analysed by this version."""
+    """Table of `patient_id` and `subtype`, or the CMS labels. Read, but not yet modelled."""
     rna_scores: TableSource | None = None
     """Accepted, but not analysed by this version."""
     annotations: StudyPath | None = None
@@ -88,8 +94,8 @@ class Study(Section):
     """Seed of every random choice."""
     synthetic: bool = False
     """Mark the data as synthetic on the command line, in the UI and in the catalog."""
-    gene_sets: str | None = None
-    """Accepted, but not analysed by this version."""
+    gene_sets: str | Path | None = None
+    """A GMT file, or the name of an Enrichr library, which is downloaded once."""
     artefact_reviews: TableSource | None = None
     """Table of people's decisions to keep or drop artefact clusters. A refit applies it."""
     subtyping: Subtyping | None = None
@@ -122,6 +128,16 @@ class Study(Section):
     def _one_spelling(cls, path: Path) -> Path:
         return path.resolve()
 
+    @field_validator("gene_sets")
+    @classmethod
+    def _file_or_library(cls, given: str | Path | None, info: ValidationInfo) -> str | Path | None:
+        """Only a bare word that names no file stays text, and may be sent out as a library."""
+        if given is None:
+            return None
+        path = _from_study_folder(Path(given), info)
+        is_word = isinstance(given, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", given)
+        return given if is_word and not path.exists() else path
+
     @model_validator(mode="after")
     def _discovery_is_a_cohort(self) -> Self:
         if self.discovery not in self.cohorts:
@@ -136,11 +152,8 @@ class Study(Section):
 
     def unused_keys(self) -> list[str]:
         """Keys that are set, for analyses that this version does not have."""
-        given = {
-            "gene_sets": self.gene_sets,
-            "subtyping": self.subtyping,
-        }
+        given: dict[str, object] = {"subtyping": self.subtyping}
         for name, cohort in self.cohorts.items():
-            for key in ("expression", "immune", "subtypes", "rna_scores", "annotations"):
+            for key in ("rna_scores", "annotations"):
                 given[f"cohorts.{name}.{key}"] = getattr(cohort, key)
         return [key for key, value in given.items() if value]

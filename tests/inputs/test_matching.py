@@ -1,3 +1,5 @@
+import re
+
 import polars as pl
 import pytest
 from hypothesis import given
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from hpc_assets.inputs import near
 from hpc_assets.inputs.barcodes import Barcode, parse_barcode
 from hpc_assets.inputs.manifest import SCHEMA
-from hpc_assets.inputs.matching import match_slides
+from hpc_assets.inputs.matching import match_slides, with_slideless_grouped
 
 
 def match(slide_ids, rows=None, sites=None, frozen_sections=False):
@@ -153,3 +155,20 @@ def test_every_slide_has_one_row_and_a_patient_or_a_reason(slide_ids, rows):
     assert patients.n_unique() == patients.str.to_lowercase().n_unique()
     for slide_id, patient in slides.select("slide_id", "patient_id").rows():
         assert slide_id not in rows or patient.lower() == rows[slide_id].lower()
+
+
+def test_a_patient_is_found_under_another_spelling_of_their_barcode():
+    sites = dict.fromkeys(["tcga.a6.2682", "TCGA-AA-0001-01", "TCGA-AA-0001-11"])
+    matching = match(["TCGA-A6-2682-01Z-00-DX1", "TCGA.AA.0001.01Z.00.DX1"], None, sites)
+    assert matching.slides.select("patient_id", "site").rows() == [
+        ("tcga.a6.2682", "A6"),
+        ("TCGA-AA-0001-01", "AA"),
+    ]
+
+
+def test_many_slideless_patients_share_messages_that_name_them_all():
+    names = [f"case{i}" for i in range(1000, 1250)]
+    matching = match(["zebra-7"], None, dict.fromkeys([*names, "zebra-07"]))
+    no_row, near_one, *groups = with_slideless_grouped(matching.problems)
+    assert (no_row.subject, near_one.subject, len(groups)) == ("zebra-7", "zebra-07", 3)
+    assert re.findall(r"case\d+", " ".join(group.message for group in groups)) == names

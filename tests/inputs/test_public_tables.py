@@ -1,12 +1,19 @@
-"""Published TCGA tables, read through mappings."""
+"""Published TCGA tables, as downloaded and through mappings."""
 
+from collections import Counter
+
+import numpy as np
+import polars as pl
 import pytest
 
-from hpc_assets.errors import StudyError
 from hpc_assets.inputs.clinical import read_clinical
+from hpc_assets.inputs.expression import read_expression_table
+from hpc_assets.inputs.features import read_features
+from hpc_assets.inputs.gene_sets import read_gmt
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides
-from hpc_assets.study.model import TableSource
+from hpc_assets.inputs.subtypes import read_subtypes
+from hpc_assets.study.model import ExpressionSource, TableSource
 
 CDR = "TCGA-CDR-SupplementalTableS1.xlsx"
 GDC = "gdc_COAD_clinical.tsv"
@@ -52,10 +59,88 @@ def test_mapped_exports(data, name, columns, patients, deaths):
     assert (clinical.patients.height, events(clinical, "os")) == (patients, deaths)
 
 
-@pytest.mark.parametrize("name", [CDR, GDC, XENA, CBIO_DOWNLOAD, CBIO_STUDY])
-def test_an_unmapped_export_asks_for_a_mapping(data, name):
-    with pytest.raises(StudyError, match="`columns: "):
-        read_clinical(TableSource(path=data(f"tables/clinical/{name}")))
+def read(data, name, patients=None):
+    source = TableSource(path=data(f"tables/clinical/{name}"))
+    return read_clinical(source, (), patients and (lambda: patients))
+
+
+@pytest.mark.parametrize(
+    ("name", "patients", "deaths", "endpoints", "example"),
+    [
+        (GDC, 443, 96, "os", ("TCGA-A6-6650", 69, "female", "II", 627)),
+        (XENA, 437, 95, "os", ("TCGA-AA-3492", None, None, None, 1)),
+        (CBIO_DOWNLOAD, 492, 102, "os dss dfs pfs", ("TCGA-4N-A93T", 67, "male", "III", 146)),
+        (CBIO_STUDY, 512, 170, "os dss dfs pfs", ("TCGA-3Z-A93Z", 69, "male", "I", 385)),
+    ],
+)
+def test_downloads_need_no_mapping(data, name, patients, deaths, endpoints, example):
+    clinical = read(data, name)
+    assert (clinical.patients.height, events(clinical, "os")) == (patients, deaths)
+    assert set(clinical.outcomes["endpoint"]) == set(endpoints.split())
+    patient, *details, days = example
+    assert list(clinical.patients.filter(patient_id=patient).row(0)[1:4]) == details
+    time = clinical.outcomes.filter(patient_id=patient, endpoint="os")["time_days"].item()
+    assert time == pytest.approx(days, rel=1e-3)
+    assert not any("is not used" in problem.message for problem in clinical.problems)
+
+
+def test_the_cdr_is_cut_to_the_slides_cancer(data):
+    clinical = read(data, CDR, {"TCGA-A6-6650"})
+    assert (clinical.patients.height, events(clinical, "os"), events(clinical, "pfi")) == (
+        459,
+        102,
+        123,
+    )
+    assert set(clinical.outcomes["endpoint"]) == {"os", "pfi", "dss", "dfi"}
+    assert clinical.patients.filter(patient_id="TCGA-A6-6650").row(0)[1:4] == (69, "female", "II")
+    assert "459 of 11,160 rows" in clinical.problems[0].message
+
+
+def test_cms_labels(data):
+    source = TableSource(path=data("tables/cms/cms_labels_public_all.txt"))
+    labels = read_subtypes(source).labels.filter(pl.col("patient_id").str.starts_with("TCGA"))
+    assert Counter(labels["subtype"]) == {
+        "CMS1": 76,
+        "CMS2": 220,
+        "CMS3": 72,
+        "CMS4": 144,
+        None: 61,
+    }
+
+
+@pytest.mark.parametrize("name", ["MSigDB_Hallmark_2020.txt", "h.all.v7.0.symbols.gmt"])
+def test_both_gmt_dialects(data, name):
+    sets = read_gmt(data(f"tables/genesets/{name}"))
+    sizes = Counter(sets.members["gene_set"]).values()
+    assert (len(sizes), max(sizes), sets.problems) == (50, 200, [])
+
+
+def test_rsem_counts_become_counts_per_million(data):
+    path = data("tables/expression/crcTCGAsubset_rsem_counts.tsv")
+    raw = pl.read_csv(path, separator="\t", infer_schema_length=None).sort("Hugo_Symbol")
+    table = read_expression_table(ExpressionSource(path=path), [c[:12] for c in raw.columns[2:]])
+    counts = raw.select(sorted(raw.columns[2:])).to_numpy().T
+    assert table.is_scaled
+    assert table.profiles.features == raw["Hugo_Symbol"].to_list()
+    expected = counts / counts.sum(axis=1, keepdims=True) * 1e6
+    np.testing.assert_allclose(table.profiles.values, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "patient", "feature", "value"),
+    [
+        ("iatlas_ebpp_scores_COADREAD.tsv", "TCGA-A6-2671", "ICS5_score", -0.0862),
+        (
+            "five_signature_mclust_ensemble_results.tsv.gz",
+            "TCGA-02-0047",
+            "CSF1_response",
+            0.899577668175596,
+        ),
+    ],
+)
+def test_immune_tables(data, name, patient, feature, value):
+    profiles = read_features(TableSource(path=data(f"tables/immune/{name}")), [patient])
+    assert profiles.values[:, profiles.features.index(feature)].tolist() == [value]
 
 
 def test_a_stamp_slide_table_agrees_with_the_barcodes(data):

@@ -69,8 +69,8 @@ def test_null_lifts_a_presets_limit_and_a_quoted_null_is_text(load):
 
 
 def test_keys_without_an_analysis_are_named(load):
-    study = load(LEAST + "    immune: i.csv\ngene_sets: h.gmt\n")
-    assert study.unused_keys() == ["gene_sets", "cohorts.a.immune"]
+    study = load(LEAST + "    immune: i.csv\n    rna_scores: r.csv\ngene_sets: h.gmt\n")
+    assert study.unused_keys() == ["cohorts.a.rna_scores"]
 
 
 @pytest.mark.parametrize(

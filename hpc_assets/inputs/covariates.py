@@ -1,0 +1,109 @@
+"""Further columns of a clinical table, each read as numbers or as levels."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.numbers import read_numbers, readings_of
+from hpc_assets.inputs.portals import OTHER_OUTCOME_TITLES
+from hpc_assets.inputs.spelling import listed, one_spelling, plain_name, quoted
+from hpc_assets.inputs.table import Table, is_missing
+
+SCHEMA = pl.Schema(
+    {"patient_id": pl.String, "covariate": pl.String, "number": pl.Float64, "level": pl.String}
+)
+_MOST_LEVELS = 20
+_ALWAYS_LEVELS = ("arm", "site")
+
+
+def read_covariates(
+    table: Table, ids: Sequence[str], covariates: Sequence[str], outcome_titles: Collection[str]
+) -> tuple[pl.DataFrame, list[Problem]]:
+    rows: list[tuple[str, str, float | None, str | None]] = []
+    problems = []
+    for covariate in covariates:
+        name = plain_name(covariate)
+        if name not in table.cells:
+            problems.append(_absent(table, covariate))
+            continue
+        _refuse_outcome(table, covariate, outcome_titles)
+        if name not in _ALWAYS_LEVELS and _is_numeric(table.column(name)):
+            numbers = _numbers(table, name)
+            rows += ((p, covariate, n, None) for p, n in table.by_id(ids, name, numbers).items())
+            problems += _stray_words(table, name, ids, numbers)
+        else:
+            levels = table.by_id(ids, name, one_spelling(table.column(name)))
+            rows += ((patient, covariate, None, level) for patient, level in levels.items())
+            problems += _doubtful_levels(table, name, set(levels.values()))
+    return pl.DataFrame(rows, SCHEMA, orient="row").sort("patient_id", "covariate"), problems
+
+
+def _absent(table: Table, covariate: str) -> Problem:
+    return Problem(
+        covariate,
+        f"`survival.covariates` names this, but {table.path} has no such column, so the cohort "
+        f"has no values for it. Add one, or map it with `columns: {{{covariate}: ITS NAME}}`.",
+    )
+
+
+def _refuse_outcome(table: Table, covariate: str, outcome_titles: Collection[str]) -> None:
+    title = table.titles[plain_name(covariate)]
+    if title in outcome_titles or plain_name(title.rpartition(".")[2]) in OTHER_OUTCOME_TITLES:
+        raise StudyError(
+            f"{table.path}: the covariate '{covariate}' is the column '{title}', which is an "
+            "outcome, so a model would predict it from itself. Remove it from "
+            "`survival.covariates` in study.yaml."
+        )
+
+
+def _without_percent(text: str) -> str:
+    return text.removesuffix("%").rstrip()
+
+
+def _is_numeric(texts: Sequence[str | None]) -> bool:
+    known = [text for text in texts if text is not None and not is_missing(text)]
+    numbers = sum(bool(readings_of(_without_percent(text))) for text in known)
+    return numbers > 0 and 2 * numbers >= len(known)
+
+
+def _numbers(table: Table, name: str) -> list[float | None]:
+    texts = table.column(name)
+    bare = replace(table, cells={name: [text and _without_percent(text) for text in texts]})
+    has_percent = ["%" in (text or "") for text in texts]
+    numbers = read_numbers(bare, name, may_reach_thousands=not any(has_percent))
+    unsigned = {i: n for i, n in enumerate(numbers) if n and not has_percent[i]}
+    if any(has_percent) and unsigned and max(unsigned.values()) <= 1:
+        index = min(unsigned)
+        message = "could be a share or a percentage, as other cells have %. Write all alike."
+        raise table.error(name, index, f"{quoted(texts[index])} {message}")
+    return numbers
+
+
+def _stray_words(
+    table: Table, name: str, ids: Sequence[str], numbers: Sequence[float | None]
+) -> list[Problem]:
+    return [
+        Problem(
+            ids[index],
+            f"{table.place(name, index)}: {quoted(text)} is not a number, unlike most of the "
+            "column, so it is read as missing. Correct the cell or, if the values are categories, "
+            "start each with a letter.",
+        )
+        for index, (text, number) in enumerate(zip(table.column(name), numbers, strict=True))
+        if text is not None and number is None and not is_missing(text)
+    ]
+
+
+def _doubtful_levels(table: Table, name: str, levels: set[str]) -> list[Problem]:
+    has_numbers = any(readings_of(_without_percent(level)) for level in levels)
+    if name in _ALWAYS_LEVELS or (0 < len(levels) <= _MOST_LEVELS and not has_numbers):
+        return []
+    message = (
+        f"This column of {table.path} is read as {len(levels):,} categories: "
+        f"{listed(sorted(levels))}. If it is a measurement, write bare numbers."
+        if levels
+        else f"This column of {table.path} has no values. Fill it in if they are known."
+    )
+    return [Problem(table.titles[name], message)]

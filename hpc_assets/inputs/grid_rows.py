@@ -1,0 +1,179 @@
+"""The header and cells of a large table whose column names are not known beforehand."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+
+import polars as pl
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs import limits
+from hpc_assets.inputs.delimited import Row, aligned, parse
+from hpc_assets.inputs.header import SEARCHED_ROWS
+from hpc_assets.inputs.numbers import NOTATIONS
+from hpc_assets.inputs.rows import (
+    PARQUET_SIGNATURE,
+    numbered,
+    read_bytes,
+    reading,
+    refuse_sheet,
+    unpacked,
+)
+from hpc_assets.inputs.spelling import plain_name
+from hpc_assets.inputs.table import trimmed
+from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet
+from hpc_assets.study.model import TableSource
+
+# Each list of titles is in order of preference.
+PATIENT_TITLES = ("patient_id", "patient", "sample_id", "sample", "case_id", "case", "id")
+FEATURE_TITLES = (
+    *("hugo_symbol", "gene_symbol", "symbol", "gene_name", "gene", "genes", "gene_id"),
+    *("feature", "signature", "cell_type"),
+)
+# On a tie the earlier wins: commas are also decimal marks, and pipes part of gene ids.
+_SEPARATORS = "\t;,|"
+_BLOCK_CELLS = 1_000_000
+_NUMBER = re.compile("|".join(notation.pattern for notation in NOTATIONS.values()))
+
+Block = tuple[list[int], pl.Series]
+"""Row numbers, and those rows' cells end to end."""
+
+
+@dataclass(frozen=True)
+class GridRows:
+    header: list[str]
+    blocks: Iterator[Block]
+    is_text: bool = False
+    """Its numbers were written in a locale, and not stored as numbers."""
+
+
+@contextmanager
+def open_grid(source: TableSource) -> Iterator[GridRows]:
+    path = source.path
+    with reading(path), unpacked(path) as stream:
+        limits.check_bytes(path, path.stat().st_size, limits.MAX_MATRIX_BYTES)
+        start = stream.peek(4)
+        if start.startswith(WORKBOOK_SIGNATURES):
+            yield _from_sheet(path, read_sheet(source, read_bytes(path)))
+            return
+        refuse_sheet(source)
+        if start.startswith(PARQUET_SIGNATURE):
+            yield _from_parquet(path)
+            return
+        with io.TextIOWrapper(stream, encoding="utf-8-sig", newline="") as text:
+            yield _from_text(path, _lines(path, text))
+
+
+def _from_sheet(path: Path, sheet: pl.DataFrame) -> GridRows:
+    number, header = _find_header(path, list(numbered(sheet.head(SEARCHED_ROWS), first=1)))
+    return GridRows(header, _frame_blocks(sheet.slice(number), first=number + 1))
+
+
+def _from_parquet(path: Path) -> GridRows:
+    scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+    height, header = scan.select(pl.len()).collect().item(), scan.collect_schema().names()
+    limits.check_shape(path, height, len(header), limits.MAX_MATRIX_CELLS)
+    return GridRows(header, _frame_blocks(scan.collect(), first=1))
+
+
+def _frame_blocks(frame: pl.DataFrame, first: int) -> Iterator[Block]:
+    height = _BLOCK_CELLS // frame.width + 1
+    for start in range(0, frame.height, height):
+        part = frame.slice(start, height)
+        by_column = pl.concat((column.cast(pl.String) for column in part), rechunk=True)
+        cell = pl.int_range(len(by_column), eager=True)
+        cells = by_column.gather(cell % part.width * part.height + cell // part.width)
+        yield list(range(first + start, first + start + part.height)), cells.fill_null("")
+
+
+def _lines(path: Path, text: io.TextIOBase) -> Iterator[str]:
+    most, total = limits.MAX_MATRIX_LINE_CHARACTERS, 0
+    try:
+        while line := text.readline(most + 1):
+            total += len(line)
+            limits.check_line_length(path, len(line), most)
+            limits.check_bytes(path, total, limits.MAX_MATRIX_BYTES)
+            yield line
+    except UnicodeDecodeError as error:
+        raise StudyError(
+            f"{path}: the text is not UTF-8. Save the file as UTF-8 (in Excel, 'CSV UTF-8') "
+            "or as .xlsx."
+        ) from error
+
+
+def _from_text(path: Path, lines: Iterator[str]) -> GridRows:
+    head = list(islice(lines, SEARCHED_ROWS))
+    last = [line for line in head if line.strip()][-10:]
+    separator = max(_SEPARATORS, key=lambda candidate: _fit(candidate, last))
+    number, header = _find_header(path, [(n, _split(s, separator)) for n, s in enumerate(head, 1)])
+    rows = parse(path, chain(head[number:], lines), number, separator)
+    blocks = _text_blocks(len(header), aligned(path, header, rows, separator))
+    return GridRows(header, blocks, is_text=True)
+
+
+def _text_blocks(width: int, rows: Iterator[Row]) -> Iterator[Block]:
+    while block := list(islice(rows, _BLOCK_CELLS // width + 1)):
+        cells: list[str] = []
+        for _, row in block:
+            cells += row if len(row) == width else (row + [""] * width)[:width]
+        yield [number for number, _ in block], pl.Series(cells, dtype=pl.String)
+
+
+def _fit(separator: str, lines: list[str]) -> tuple[int, int]:
+    rows = [_split(line, separator) for line in lines]
+    return sum(map(_numbers, rows)), sum(len(cells) > 1 for cells in rows)
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # The wrong separator leaves one overlong cell.
+        return [line]
+
+
+def _numbers(cells: Sequence[str]) -> int:
+    return sum(_NUMBER.fullmatch(cell.strip().removesuffix("%")) is not None for cell in cells)
+
+
+def _filled(cells: Sequence[str]) -> list[int]:
+    return [position for position, cell in enumerate(cells) if cell.strip()]
+
+
+def _find_header(path: Path, head: list[Row]) -> Row:
+    """The first row about as wide as the table, unless the next shows that it is a title."""
+    counts = {number: len(_filled(cells)) for number, cells in head}
+    most = max(counts.values(), default=0)
+    if most < 2:
+        raise StudyError(
+            f"{path} has no table in its first {SEARCHED_ROWS} rows. It needs a header, and ids "
+            "beside numbers. Check that it is the right file, or choose another `sheet`."
+        )
+    wide = [row for row in head if 2 * counts[row[0]] >= most]
+    while len(wide) > 1 and _is_title(wide[0][1], wide[1][1], most):
+        del wide[0]
+    number, header = wide[0]
+    below = [cells for n, cells in head if n > number and counts[n]]
+    return number, _with_corner(list(map(trimmed, header)), below)
+
+
+def _is_title(cells: list[str], following: list[str], width: int) -> bool:
+    is_doubtful = len(_filled(cells)) < width or cells[0].lstrip().startswith("#")
+    is_wider = len(_filled(following)) >= len(_filled(cells))
+    starts_a_header = plain_name(following[0]) in (*PATIENT_TITLES, *FEATURE_TITLES)
+    return is_doubtful and is_wider and (starts_a_header or not _numbers(following))
+
+
+def _with_corner(header: list[str], below: list[list[str]]) -> list[str]:
+    """R leaves out the cell above the row names, so each title is one column too far left."""
+    filled = _filled(header)
+    last = filled[-1] + 1
+    beyond = [cells[last] for cells in below if len(cells) > last and cells[last].strip()]
+    has_corner = plain_name(header[filled[0]]) in (*PATIENT_TITLES, *FEATURE_TITLES)
+    if has_corner or filled[0] > 0 or not _numbers(beyond):
+        return header
+    return ["", *header[:last], *header[last + 1 :]]

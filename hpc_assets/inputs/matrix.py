@@ -1,0 +1,198 @@
+"""The cohort's samples by features, from a table in either orientation."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.barcodes import sample_type
+from hpc_assets.inputs.grid import Floats, Grid, Precision, read_grid
+from hpc_assets.inputs.orientation import Orientation, orient
+from hpc_assets.inputs.samples import Samples, match_samples
+from hpc_assets.inputs.spelling import listed, plain_name, quoted
+from hpc_assets.inputs.table import is_missing
+from hpc_assets.study.model import TableSource
+
+# Columns of numbers that count the rows, and those that describe genes.
+_INDEX = re.compile(r"|index|unnamed_\d+|index_level_\d+")
+_ANNOTATION = re.compile(
+    rf"{_INDEX.pattern}|x|.*entrez.*|gene_?id|(gene_|effective_)?length|start|end|chr|chromosome"
+)
+_SUMMARY_ROWS = ("total", "grand_total", "sum")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    features: list[str]
+    """As written, so some may repeat or be empty."""
+    values: Floats
+    """Samples by features, with NaN for missing."""
+    rows_by_patient: dict[str, list[int]]
+    problems: list[Problem]
+
+
+@dataclass(frozen=True)
+class Profiles:
+    patient_ids: list[str]
+    features: list[str]
+    values: Floats
+    """Patients by features, both sorted. NaN is missing, and none has only NaN."""
+    problems: list[Problem]
+
+
+def read_matrix(source: TableSource, patients: Collection[str], precision: Precision) -> Matrix:
+    grid, file = read_grid(source, precision), source.path.name
+    orientation = orient(source, grid, patients)
+    in_rows, label = orientation
+    row_names = {row: grid.labels[label][row] for row in grid.rows}
+    column_names, annotations = _value_columns(grid, orientation, patients)
+    if row_names and plain_name(row_names[max(row_names)]) in _SUMMARY_ROWS:
+        annotations.append(row_names.pop(max(row_names)))
+    sample_names, features = (row_names, column_names) if in_rows else (column_names, row_names)
+    _require_ids(grid, orientation, sample_names)
+
+    names = list(sample_names.values())
+    samples = match_samples([name or None for name in names], patients)
+    order = [index for indices in samples.by_patient.values() for index in indices]
+    positions = np.array(list(sample_names), dtype=int)[order]
+    oriented = grid.values if in_rows else grid.values.T
+    values = oriented[np.ix_(positions, np.array(list(features), dtype=int))]
+
+    is_text = _text_features(grid, in_rows, positions.tolist(), list(features), values)
+    annotations += _where(list(features.values()), is_text)
+    values = values[:, ~is_text] if is_text.any() else values
+    problems = [*grid.problems, *samples.problems(file), *_blank_infinities(file, values)]
+    if annotations:
+        message = f"Left out as text or annotation: {listed(annotations)}."
+        problems.append(Problem(file, f"{message} Check that none is a patient or a measurement."))
+    kept = [" ".join(name.split()) for name in _where(list(features.values()), ~is_text)]
+    if samples.by_patient and np.isnan(values).all():
+        raise StudyError(
+            f"{grid.path} has no numbers for the cohort's patients. Check that it is the right "
+            "file, and that its values are bare numbers."
+        )
+    return Matrix(kept, values, _rows_by_patient(grid, samples, names, values), problems)
+
+
+def combine(matrix: Matrix, features: Sequence[str | None], file: str) -> Profiles:
+    """Averages over a patient's aliquots and a feature's repeats. None is a nameless feature."""
+    columns = defaultdict(list)
+    for position, name in enumerate(features):
+        if name is not None:
+            columns[name].append(position)
+    names, patients = sorted(columns), list(matrix.rows_by_patient)
+    values = _means(matrix.values, matrix.rows_by_patient.values())
+    values = _means(values.T, [columns[name] for name in names]).T
+    is_known = ~np.isnan(values)
+    has_patient, has_feature = is_known.sum(axis=1) > 0, is_known.sum(axis=0) > 0
+    notes = {
+        "Patients with several tumour samples, whose mean is used": [
+            patient for patient, rows in matrix.rows_by_patient.items() if len(rows) > 1
+        ],
+        "Names that repeat, whose mean is used": [n for n in names if len(columns[n]) > 1],
+        "Left out for want of a name": [
+            text for text, name in zip(matrix.features, features, strict=True) if name is None
+        ],
+        "Patients left out for want of any value": _where(patients, ~has_patient),
+        "Left out for want of any value": _where(names, ~has_feature) if patients else [],
+    }
+    problems = [Problem(file, f"{note}: {listed(ids, 5)}.") for note, ids in notes.items() if ids]
+    return Profiles(
+        _where(patients, has_patient),
+        _where(names, has_feature),
+        values[np.ix_(has_patient, has_feature)],
+        matrix.problems + problems,
+    )
+
+
+def _where(names: Sequence[str], is_wanted: Iterable[object]) -> list[str]:
+    return [name for name, wanted in zip(names, is_wanted, strict=True) if wanted]
+
+
+def _means(values: Floats, groups: Collection[list[int]]) -> Floats:
+    """The mean of the known values in each group of rows."""
+    means = values[[group[0] for group in groups]]
+    for index, group in enumerate(groups):
+        if len(group) > 1:
+            counts = (~np.isnan(values[group])).sum(axis=0)
+            means[index] = np.nansum(values[group], axis=0) / np.where(counts, counts, np.nan)
+    return means
+
+
+def _value_columns(
+    grid: Grid, orientation: Orientation, patients: Collection[str]
+) -> tuple[dict[int, str], list[str]]:
+    """The titles of the columns that may hold values, and of the annotation columns."""
+    numbers = (~np.isnan(grid.values)).sum(axis=0)
+    words = np.bincount(grid.words["column"], minlength=len(grid.header))
+    matched = match_samples(grid.header, patients).by_patient.values()
+    of_patients = {position for positions in matched for position in positions}
+    titles, annotations = {}, []
+    for position, title in enumerate(grid.header):
+        if position == orientation.label_column or not (title or numbers[position]):
+            continue
+        name = plain_name(title)
+        if orientation.has_patients_in_rows:
+            is_annotation = bool(_INDEX.fullmatch(name))
+        else:
+            is_annotation = bool(_ANNOTATION.fullmatch(name) or words[position] > numbers[position])
+        if is_annotation and position not in of_patients:
+            annotations.append(title or f"column {position + 1}")
+        else:
+            titles[position] = title
+    return titles, annotations
+
+
+def _require_ids(grid: Grid, orientation: Orientation, names: dict[int, str]) -> None:
+    for row, name in names.items() if orientation.has_patients_in_rows else ():
+        if is_missing(name) and not np.isnan(grid.values[row]).all():
+            place = grid.place(row, orientation.label_column)
+            raise StudyError(f"{place}: the id is missing. Fill it in, or delete the row.")
+
+
+def _text_features(
+    grid: Grid, in_rows: bool, samples: list[int], features: list[int], values: Floats
+) -> np.ndarray:
+    """Which features are mostly words. A word among numbers is an error."""
+    sample, feature = ("row", "column") if in_rows else ("column", "row")
+    words = grid.words.filter(pl.col(sample).is_in(samples), pl.col(feature).is_in(features))
+    index = np.searchsorted(features, words[feature].to_numpy())
+    is_text = np.bincount(index, minlength=len(features)) > (~np.isnan(values)).sum(axis=0)
+    for stray in words.filter(~is_text[index]).head(1).iter_rows(named=True):
+        raise StudyError(
+            f"{grid.place(stray['row'], stray['column'])}: {quoted(stray['text'])} is not a "
+            "number in the notation of the others. Correct the cell, or leave it empty."
+        )
+    return np.asarray(is_text)
+
+
+def _blank_infinities(file: str, values: Floats) -> list[Problem]:
+    is_infinite = np.isinf(values)
+    values[is_infinite] = np.nan
+    message = (
+        f"{is_infinite.sum():,} values are infinite, and are read as missing. If they are "
+        "logarithms of 0, add 1 before taking the logarithm."
+    )
+    return [Problem(file, message)] if is_infinite.any() else []
+
+
+def _rows_by_patient(
+    grid: Grid, samples: Samples, names: list[str], values: Floats
+) -> dict[str, list[int]]:
+    """Only a barcode can show that different values are from aliquots of one tumour."""
+    rows_by_patient, start = {}, 0
+    for patient, indices in samples.by_patient.items():
+        rows = list(range(start, start + len(indices)))
+        start += len(indices)
+        must_agree = len(rows) > 1 and not all(sample_type(names[index]) for index in indices)
+        if must_agree and (np.fmax.reduce(values[rows]) > np.fmin.reduce(values[rows])).any():
+            raise StudyError(
+                f"{grid.path} has {quoted(patient)} {len(rows)} times, with different values. "
+                "Keep one, average them, or choose rows with `where`."
+            )
+        rows_by_patient[patient] = rows
+    return rows_by_patient

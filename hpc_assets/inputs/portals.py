@@ -1,0 +1,132 @@
+"""The clinical tables of GDC, TCGA-CDR, UCSC Xena and cBioPortal, as they are downloaded."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from hpc_assets.errors import Problem
+from hpc_assets.inputs.ids import PatientIds
+from hpc_assets.inputs.layout import Layout
+from hpc_assets.inputs.near import NearIds
+from hpc_assets.inputs.spelling import folded, listed, quoted
+from hpc_assets.inputs.table import Table
+
+# The space keeps these apart from any column that a user can name.
+CANCER_TYPE, LAST_CONTACT, IS_PRIMARY = "cancer type", "last contact", "is primary"
+
+_CDR_ENDPOINTS = ("os", "pfi", "dss", "dfi", "pfs")
+_CDR_TIMES = " ".join(f"{endpoint}_time" for endpoint in _CDR_ENDPOINTS)
+_CDR_TITLES = {f"{endpoint}_event": endpoint for endpoint in _CDR_ENDPOINTS} | {
+    "age": "age_at_initial_pathologic_diagnosis",
+    "sex": "gender",
+    "stage": "ajcc_pathologic_tumor_stage",
+    CANCER_TYPE: "type cancer_type_abbreviation",
+}
+TCGA_CDR = Layout(
+    signature=("bcr_patient_barcode", _CDR_TIMES),
+    titles={"patient_id": "bcr_patient_barcode", **_CDR_TITLES},
+    time_unit="days",
+)
+# The underscore tells Xena's table from a home-made one, whose times may not be days.
+XENA = Layout(
+    signature=("_patient x_patient", _CDR_TIMES),
+    titles={"patient_id": "_patient x_patient", **_CDR_TITLES},
+    time_unit="days",
+)
+
+_GDC_PATIENT = "case_submitter_id cases_submitter_id submitter_id"
+GDC = Layout(
+    signature=(_GDC_PATIENT, "vital_status", "days_to_death", "days_to_last_follow_up"),
+    titles={
+        "patient_id": _GDC_PATIENT,
+        "os_event": "vital_status",
+        "os_days": "days_to_death",
+        "age": "age_at_index",
+        "sex": "gender sex_at_birth",
+        "stage": "ajcc_pathologic_stage tumor_stage",
+        CANCER_TYPE: "project_id",
+        LAST_CONTACT: "days_to_last_follow_up",
+        IS_PRIMARY: "diagnosis_is_primary_disease",
+    },
+)
+
+# A study's own file has the short titles, and a download from the website the long ones.
+_CBIOPORTAL_EVENTS = {
+    "os_event": "os_status overall_survival_status",
+    "dss_event": "dss_status disease_specific_survival_status",
+    "dfs_event": "dfs_status disease_free_status",
+    "pfs_event": "pfs_status progression_free_status",
+    "rfs_event": "rfs_status relapse_free_status",
+}
+_CBIOPORTAL_TIMES = {
+    "os_months": "os_months overall_survival_months",
+    "dss_months": "dss_months months_of_disease_specific_survival",
+    "dfs_months": "dfs_months disease_free_months",
+    "pfs_months": "pfs_months progress_free_survival_months",
+    "rfs_months": "rfs_months relapse_free_status_months",
+}
+CBIOPORTAL = Layout(
+    signature=(
+        "patient_id",
+        " ".join(_CBIOPORTAL_EVENTS.values()),
+        " ".join(_CBIOPORTAL_TIMES.values()),
+    ),
+    titles={
+        **_CBIOPORTAL_EVENTS,
+        **_CBIOPORTAL_TIMES,
+        "age": "diagnosis_age",
+        "stage": "ajcc_pathologic_tumor_stage "
+        "neoplasm_disease_stage_american_joint_committee_on_cancer_code",
+        CANCER_TYPE: "cancer_type_acronym tcga_pancanatlas_cancer_type_acronym",
+    },
+)
+LAYOUTS = (XENA, TCGA_CDR, GDC, CBIOPORTAL)
+
+OTHER_OUTCOME_TITLES = {
+    *("vital_status", "days_to_death", "death_days_to", "year_of_death", "cause_of_death"),
+    *("days_to_last_follow_up", "days_last_followup", "last_contact_days_to"),
+    "new_tumor_event_dx_days_to",
+}
+"""Columns that give the outcome away, though no endpoint may be read from them."""
+
+
+def with_gdc_columns_combined(table: Table) -> Table:
+    """The time is to death, else to the last follow-up. Other cancers give no stage or time."""
+    if table.layout is not GDC:
+        return table
+    is_other = [folded(text or "") == "false" for text in table.column(IS_PRIMARY)]
+    cells, titles = dict(table.cells), dict(table.titles)
+    for name in table.from_layout & {"stage", LAST_CONTACT}:
+        cells[name] = [None if other else t for t, other in zip(cells[name], is_other, strict=True)]
+    if "os_days" in table.from_layout:
+        times = zip(cells["os_days"], cells[LAST_CONTACT], strict=True)
+        cells["os_days"] = [death or contact for death, contact in times]
+        titles["os_days"] += f"' or '{titles[LAST_CONTACT]}"
+    return replace(table, cells=cells, titles=titles)
+
+
+def cut_to_cancer_types(table: Table, slide_patients: Callable[[], Collection[str]]) -> Table:
+    """Of several cancer types, keeps those that some patient with a slide has."""
+    types, ids = table.column(CANCER_TYPE), table.column("patient_id")
+    if len(set(types) - {None}) < 2:
+        return table
+    patients, known = slide_patients(), PatientIds(filter(None, ids))
+    with_slides = set(map(known.find, patients)) - {None}
+    wanted = {kind for kind, name in zip(types, ids, strict=True) if kind and name in with_slides}
+    cut = table.rows(
+        [kind in wanted or name in with_slides for kind, name in zip(types, ids, strict=True)]
+    )
+    if len(cut.row_numbers) == len(ids):
+        return table
+    if with_slides:
+        message = (
+            f"The slides' patients have {listed(sorted(wanted))} in column "
+            f"'{table.titles[CANCER_TYPE]}', so {len(cut.row_numbers):,} of {len(ids):,} rows are "
+            "read. To choose the rows yourself, set `where` in study.yaml."
+        )
+    else:
+        example = min(patients, default="")
+        message = (
+            "The table has several cancer types and none of the slides' patients, so no row is "
+            f"read. Check the ids, such as {quoted(example)}.{NearIds(known.exact).hint(example)}"
+        )
+    return replace(cut, problems=[*cut.problems, Problem(str(table.path), message)])

@@ -1,0 +1,78 @@
+import re
+
+import pytest
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs import table as tables
+from hpc_assets.inputs.clinical import read_clinical
+
+GDC = """\
+project.project_id,cases.submitter_id,demographic.submitter_id,demographic.vital_status,\
+demographic.days_to_death,demographic.gender,demographic.occupation_duration_years,\
+diagnoses.days_to_last_follow_up,diagnoses.ajcc_pathologic_stage,\
+diagnoses.diagnosis_is_primary_disease
+TCGA-COAD,a,a_d,Dead,50,male,'--,20,Stage IIA,true
+TCGA-COAD,a,a_d,Dead,50,male,'--,'--,Stage IV,false
+TCGA-COAD,b,b_d,Alive,'--,female,'--,70,'--,true
+"""
+CDR = """\
+bcr_patient_barcode,type,OS,OS.time,DSS,DSS.time
+TCGA-AA-0001,COAD,1,10,0,11
+TCGA-AA-0002,COAD,0,20,0,21
+TCGA-AG-0003,READ,1,30,1,31
+TCGA-BB-0004,HNSC,perhaps,soon,1,5
+,HNSC,1,5,1,5
+"""
+
+
+def test_gdc_with_prefixes_and_a_second_cancer(table):
+    clinical = read_clinical(table(GDC))
+    assert clinical.outcomes.rows() == [("a", "os", 50, True), ("b", "os", 70, False)]
+    assert clinical.patients.select("sex", "stage").rows() == [("male", "II"), ("female", None)]
+    assert clinical.problems == []
+
+
+def test_a_mapping_overrides_the_layout(table):
+    source = table(GDC, columns={"os_days": "diagnoses.days_to_last_follow_up"})
+    assert read_clinical(source).outcomes["time_days"].to_list() == [20, 70]
+    source = table(CDR, columns={"os_event": "DSS", "os_days": "DSS.time"}, where={"type": "COAD"})
+    assert read_clinical(source).outcomes.row(0) == ("TCGA-AA-0001", "os", 11, False)
+
+
+def test_a_table_in_our_names_is_no_portals(table):
+    content = "patient_id,os_months,os_event,os_status,dfs_months,dfs_status\na,12,1,0,3,lost\n"
+    assert read_clinical(table(content)).outcomes.rows() == [("a", "os", 365.25, True)]
+
+
+def test_days_are_not_assumed_for_a_home_made_table(table):
+    columns = {"patient_id": "patient", "os_event": "OS"}
+    with pytest.raises(StudyError, match="the unit is unknown"):
+        read_clinical(table("sample,patient,OS,OS.time\na1,a,1,12\n", columns=columns))
+
+
+@pytest.mark.parametrize(
+    ("slides", "kept", "message"),
+    [
+        (["tcga-aa-0001"], 2, "have 'COAD' in column 'type', so 2 of 5 rows"),
+        (["TCGA-AA-0001", "TCGA-AG-0003", "x"], 3, "'COAD', 'READ'"),
+        (["TCGA-AA-002"], 0, "none of the slides' patients.* Is it 'TCGA-AA-0002'"),
+    ],
+)
+def test_other_cancers_and_their_faults_are_left_out(table, slides, kept, message):
+    clinical = read_clinical(table(CDR), slide_patients=lambda: slides)
+    assert (clinical.patients.height, clinical.outcomes.height) == (kept, 2 * kept)
+    (problem,) = clinical.problems
+    assert re.search(message, problem.message)
+
+
+def test_where_takes_the_place_of_the_cut(table):
+    clinical = read_clinical(table(CDR, where={"type": "READ"}), (), lambda: ["TCGA-AA-0001"])
+    assert clinical.patients["patient_id"].to_list() == ["TCGA-AG-0003"]
+
+
+def test_a_file_is_parsed_again_only_when_it_changes(table, monkeypatch):
+    parsed, read_rows = [], tables.read_rows
+    monkeypatch.setattr(tables, "read_rows", lambda *given: parsed.append(1) or read_rows(*given))
+    contents = (GDC, GDC, GDC.replace("70", "71"))
+    times = [read_clinical(table(text)).outcomes["time_days"][1] for text in contents]
+    assert (times, len(parsed)) == ([70, 70, 71], 2)

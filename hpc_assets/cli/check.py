@@ -1,21 +1,28 @@
 """`hpc check`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import polars as pl
 
 from hpc_assets.cli.summary import print_header, print_problems
 from hpc_assets.errors import StudyError
-from hpc_assets.inputs.clinical import read_clinical
+from hpc_assets.inputs.expression import read_expression_table
+from hpc_assets.inputs.features import read_features
+from hpc_assets.inputs.grid import read_grid
+from hpc_assets.inputs.limits import MAX_MATRIX_BYTES
 from hpc_assets.inputs.manifest import read_manifest
-from hpc_assets.lake.build import build
-from hpc_assets.lake.commit import Address
+from hpc_assets.inputs.reviews import read_artefact_reviews
+from hpc_assets.inputs.rows import file_sha256
+from hpc_assets.inputs.subtypes import read_subtypes
+from hpc_assets.lake.build import StaleInputError, build
+from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.intake import COHORTS, OUTCOMES, PATIENTS, SLIDES
+from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.overlap import overlap_problems, shared_patients
-from hpc_assets.pipeline.steps import INPUT_STEPS
+from hpc_assets.pipeline.roster import cohort_clinical, slide_patients
 from hpc_assets.pipeline.training_set import TRAINING_SET
 from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort, Study
@@ -23,14 +30,7 @@ from hpc_assets.study.model import Cohort, Study
 
 def check_inputs(lake: Lake, graph: Graph) -> None:
     study = graph.study
-    errors: list[str] = []
-    commits = [build(lake, graph, Address(COHORTS.name)).commit]
-    for name, cohort in study.cohorts.items():
-        if found := _unreadable(cohort):
-            errors += found
-        else:
-            commits += (build(lake, graph, Address(s.name, name)).commit for s in INPUT_STEPS)
-
+    commits, errors = _build_inputs(lake, graph)
     if not errors and lake.head(pin := Address(TRAINING_SET.name)):
         try:
             commits.append(build(lake, graph, pin).commit)
@@ -62,11 +62,55 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
     print("\nThe study can run: `hpc run`.")
 
 
-def _unreadable(cohort: Cohort) -> list[str]:
-    """Tries each input alone, so that one bad file does not hide the next."""
+def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:
+    """Goes on after an error, so that one bad file does not hide the next."""
+    study = graph.study
+    by_cohort = {name: _unreadable(study, cohort) for name, cohort in study.cohorts.items()}
+    errors = [error for found in by_cohort.values() for error in found]
+    if study.artefact_reviews:
+        errors += _errors(partial(read_artefact_reviews, study.artefact_reviews))
+    commits = []
+    steps = (step for step in graph.steps.values() if step.group == "inputs")
+    for address in (address for step in steps for address in graph.addresses(step)):
+        if address.cohort and by_cohort[address.cohort]:
+            continue
+        try:
+            commits.append(build(lake, graph, address).commit)
+        except StaleInputError:
+            continue  # The error of the step above it is listed.
+        except StudyError as error:
+            errors.append(str(error))
+    return commits, errors
+
+
+def _unreadable(study: Study, cohort: Cohort) -> list[str]:
+    """The cohort's errors, if any would keep its steps from reaching every file."""
     readers: list[Callable[[], object]] = [partial(find_slides, cohort.slides)]
     readers += [partial(read_manifest, cohort.manifest)] if cohort.manifest else []
-    readers += [partial(read_clinical, cohort.clinical)] if cohort.clinical else []
+    readers += [partial(cohort_clinical, study, cohort)]
+    large = [source for source in (cohort.expression, cohort.immune) if source]
+    readers += [partial(file_sha256, source.path, MAX_MATRIX_BYTES) for source in large]
+    errors = _errors(*readers)
+    return errors and errors + _errors(*_omics_readers(cohort))
+
+
+def _omics_readers(cohort: Cohort) -> Iterator[Callable[[], object]]:
+    """Without the slides' patients, only the files' form can be checked."""
+    patients = None if _errors(partial(slide_patients, cohort)) else slide_patients(cohort)
+    if cohort.subtypes:
+        yield partial(read_subtypes, cohort.subtypes, patients)
+    if not patients:
+        yield from (
+            partial(read_grid, s, np.float32) for s in (cohort.expression, cohort.immune) if s
+        )
+        return
+    if cohort.expression:
+        yield partial(read_expression_table, cohort.expression, patients)
+    if cohort.immune:
+        yield partial(read_features, cohort.immune, patients)
+
+
+def _errors(*readers: Callable[[], object]) -> list[str]:
     errors = []
     for read in readers:
         try:

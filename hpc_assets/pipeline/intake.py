@@ -1,4 +1,4 @@
-"""The user's files as the tables `cohorts`, `slides`, `patients` and `outcomes`."""
+"""The user's slides and clinical tables as `slides`, `patients`, `outcomes` and `covariates`."""
 
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
@@ -58,6 +58,18 @@ OUTCOMES = Table(
     ),
     key=("cohort", "patient_id", "endpoint"),
 )
+COVARIATES = Table(
+    "covariates",
+    "The known values of the further clinical columns that `survival.covariates` names.",
+    (
+        c.COHORT,
+        c.PATIENT_ID,
+        Column("covariate", "VARCHAR", "The name in `survival.covariates`, in lower case."),
+        Column("number", "DOUBLE", "The value, if the column is numeric.", True),
+        Column("level", "VARCHAR", "The value, if the column is categorical.", True),
+    ),
+    key=("cohort", "patient_id", "covariate"),
+)
 
 
 # With a root that has no partitions, Dagster's "Materialize all" takes every cohort and fold.
@@ -116,3 +128,19 @@ def outcomes(work: Work) -> None:
     clinical = clinical_of(work)
     work.report("clinical_values_are_usable", *(clinical.problems if clinical else ()))
     work.write(OUTCOMES, clinical.outcomes if clinical else OUTCOMES.empty())
+
+
+@Step(
+    group="inputs",
+    writes=(COVARIATES,),
+    after=(COHORTS,),
+    partitioned_by=("cohort",),
+    settings=("survival.further_covariates",),
+    checks={"covariates_are_usable": "Every further covariate has a column, and usable values."},
+    always_runs=True,
+)
+def covariates(work: Work) -> None:
+    """Further clinical columns, such as the tumour-stroma ratio, as numbers or as levels."""
+    clinical = clinical_of(work)
+    work.report("covariates_are_usable", *(clinical.covariate_problems if clinical else ()))
+    work.write(COVARIATES, clinical.covariates if clinical else COVARIATES.empty())

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -11,10 +12,12 @@ import polars as pl
 from hpc_assets.errors import Problem
 from hpc_assets.inputs.clinical import Clinical, read_clinical
 from hpc_assets.inputs.manifest import read_manifest
-from hpc_assets.inputs.matching import match_slides
+from hpc_assets.inputs.matching import match_slides, with_slideless_grouped
 from hpc_assets.lake.step import Work
 from hpc_assets.pipeline.slide_files import SlideFile, read_slide_files
+from hpc_assets.slides.files import find_slides
 from hpc_assets.slides.header import BadSlideError, true_mpp
+from hpc_assets.study.model import Cohort, Study
 
 
 @dataclass
@@ -37,8 +40,22 @@ class Roster:
 
 
 def clinical_of(work: Work) -> Clinical | None:
-    source = work.study.cohorts[work.cohort].clinical
-    return read_clinical(source) if source else None
+    return cohort_clinical(work.study, work.study.cohorts[work.cohort])
+
+
+def cohort_clinical(study: Study, cohort: Cohort) -> Clinical | None:
+    if cohort.clinical is None:
+        return None
+    covariates = study.survival.further_covariates
+    return read_clinical(cohort.clinical, covariates, partial(slide_patients, cohort))
+
+
+def slide_patients(cohort: Cohort) -> set[str]:
+    """From the file names and the manifest alone, so no slide is opened."""
+    slide_ids = sorted({Path(_printable(path)).stem for path in find_slides(cohort.slides)})
+    manifest = read_manifest(cohort.manifest) if cohort.manifest else None
+    matching = match_slides(slide_ids, manifest, None, cohort.frozen_sections)
+    return set(matching.slides["patient_id"].drop_nulls())
 
 
 def list_slides(work: Work, clinical: Clinical | None) -> Roster:
@@ -75,7 +92,7 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     unusable += _left_out(slides)
     frame = pl.DataFrame(list(map(asdict, slides)), infer_schema_length=None)
     frame = frame.cast(dict.fromkeys(("patient_id", "site", "sha256", "reason"), pl.String))
-    return Roster(frame, unusable, unmatched + matching.problems)
+    return Roster(frame, unusable, unmatched + with_slideless_grouped(matching.problems))
 
 
 def list_patients(slides: pl.DataFrame, clinical: Clinical | None) -> pl.DataFrame:

@@ -44,7 +44,15 @@ _STUDY_INTRODUCTION = """\
 `./study.yaml`. Paths are relative to it, and an unknown key is an error. The preset gives each
 setting's default, and the file overrides it. [inputs.md](inputs.md) describes the tables.
 """
-_GROUPS = {"inputs": "Inputs", "apply": "Results", "fit": "Models, and what they were fitted on"}
+_GROUPS = {
+    "inputs": "Inputs",
+    "apply": "Tiles, compositions and scores",
+    "hpcs": "The HPCs",
+    "survival": "Survival",
+    "biology": "Biology",
+    "report": "Report",
+    "fit": "Models, and what they were fitted on",
+}
 
 
 def tables_page() -> Iterator[str]:

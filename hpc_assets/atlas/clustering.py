@@ -8,21 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from hpc_assets.atlas.graph import fuzzy_graph
 from hpc_assets.progress import log, progress
 
 
-def cluster_sample(
-    z: NDArray[np.float32],
-    neighbours: int,
-    resolutions: Sequence[float],
-    iterations: int,
-    seed: int,
+def cluster_graph(
+    weights: sparse.csr_array, resolutions: Sequence[float], iterations: int, seed: int
 ) -> NDArray[np.int32]:
     """Labels of shape (tiles, resolutions), numbered from 0 by falling cluster size."""
-    graph = _as_igraph(sparse.triu(fuzzy_graph(z, neighbours), k=1, format="coo"))
+    graph = _as_igraph(sparse.triu(weights, k=1, format="coo"))
     log.info(f"Neighbour graph: {graph.vcount():,} tiles, {graph.ecount():,} edges")
-    labels = np.empty((len(z), len(resolutions)), np.int32)
+    labels = np.empty((graph.vcount(), len(resolutions)), np.int32)
     for column in progress(range(len(resolutions)), len(resolutions), "Leiden resolutions"):
         labels[:, column] = _by_falling_size(_leiden(graph, resolutions[column], iterations, seed))
     return labels

@@ -10,7 +10,7 @@ from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.risk import EVALUATION
+from hpc_assets.pipeline.evaluation import EVALUATION
 from hpc_assets.study.model import Study
 
 

@@ -70,9 +70,10 @@ def lineage(lake: Lake, graph: Graph, commit: Commit) -> str:
 
     Dagster compares whole assets, where the lake compares only the tables that were read.
     """
-    sources = (
-        lake.head(source) for source in dict.fromkeys(s for _, s in graph.sources(commit.address))
+    parents = (
+        graph.steps[name] for name in sorted(graph.parents(graph.steps[commit.address.asset]))
     )
+    sources = (lake.head(each) for step in parents for each in graph.agreeing(commit.address, step))
     return digest(commit.key, [each and each.data_version for each in (commit, *sources)])
 
 

@@ -2,12 +2,13 @@
 
 import shutil
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.catalog import publish
-from hpc_assets.lake.commit import Address, Commit, Stored
+from hpc_assets.lake.commit import NOTES, Address, Commit, Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
@@ -46,17 +47,29 @@ class Snapshot:
 
     def reads(self, address: Address) -> dict[str, dict[str, str]]:
         keys: dict[str, dict[str, str]] = defaultdict(dict)
-        for table, source in self._graph.sources(address):
-            if commit := self.current(source):
-                keys[str(source)][table.name] = commit.tables[table.name].key
+        for table, commit in self._sources(address):
+            keys[str(commit.address)][table.name] = commit.tables[table.name].key
+        for commit in self.upstream(address):
+            keys[str(commit.address)][NOTES] = str(commit.key_of(NOTES))
         return dict(keys)
 
     def inputs(self, address: Address) -> dict[Table, list[Stored]]:
         parts: dict[Table, list[Stored]] = defaultdict(list)
+        for table, commit in self._sources(address):
+            parts[table].append(commit.tables[table.name])
+        return dict(parts)
+
+    def upstream(self, address: Address) -> list[Commit]:
+        if not self._graph.steps[address.asset].reads_notes:
+            return []
+        *above, _ = self._graph.with_upstream([address.asset])
+        found = (self.current(each) for step in above for each in self._graph.addresses(step))
+        return list(filter(None, found))
+
+    def _sources(self, address: Address) -> Iterator[tuple[Table, Commit]]:
         for table, source in self._graph.sources(address):
             if commit := self.current(source):
-                parts[table].append(commit.tables[table.name])
-        return dict(parts)
+                yield table, commit
 
     def _look_up(self, address: Address) -> Commit | None:
         step, head = self._graph.steps[address.asset], self._lake.head(address)
@@ -99,7 +112,8 @@ def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -
 
     was_intact = head is not None and lake.is_intact(head)
     scratch = lake.root / "scratch" / key
-    work = Work(graph.study, lake, address, snapshot.inputs(address), head, scratch, refit)
+    inputs, upstream = snapshot.inputs(address), snapshot.upstream(address)
+    work = Work(graph.study, lake, address, inputs, head, scratch, refit, upstream)
     if not step.always_runs:
         log.info(f"Computing {address}")
     step.run(work)

@@ -33,7 +33,7 @@ def published(lake: Lake) -> Published:
 
 
 def is_in_final(step: Step, table: Table) -> bool:
-    return "fold" in step.partitioned_by or "resolution" in table.key
+    return "fold" in step.partitioned_by or not {"fold", "resolution"}.isdisjoint(table.key)
 
 
 def publish(lake: Lake, graph: Graph) -> None:
@@ -45,6 +45,7 @@ def publish(lake: Lake, graph: Graph) -> None:
         statements = list(_views(lake, graph, served, heads))
         frames = records(served, heads)
         fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
+        _lay_out(lake, _documents(served), _documents(last.commits))
         if fingerprint == last.fingerprint and lake.catalog.exists():
             return
 
@@ -54,6 +55,21 @@ def publish(lake: Lake, graph: Graph) -> None:
         write_atomically(lake.catalog, content)
         record = Published(root=str(lake.root), fingerprint=fingerprint, commits=served)
         write_atomically(lake.root / "published.json", record.model_dump_json())
+
+
+def _documents(commits: Mapping[str, Commit]) -> dict[str, str]:
+    tables = (stored for commit in commits.values() for stored in commit.tables.values())
+    return {name: file for stored in tables for name, file in stored.documents.items()}
+
+
+def _lay_out(lake: Lake, documents: Mapping[str, str], before: Mapping[str, str]) -> None:
+    """Copies under steady names, for links and bookmarks."""
+    for name in before.keys() - documents.keys():
+        (lake.root / name).unlink(missing_ok=True)
+    for name, file in documents.items():
+        is_due = before.get(name) != file or not (lake.root / name).exists()
+        if is_due and (lake.root / file).exists():
+            write_atomically(lake.root / name, (lake.root / file).read_bytes())
 
 
 def _database(name: str, views: list[str], frames: Mapping[Table, pl.DataFrame]) -> bytes:

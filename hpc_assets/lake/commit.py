@@ -9,6 +9,8 @@ from hpc_assets.errors import Problem
 from hpc_assets.lake.files import digest
 
 Fact = str | bool | int | float
+NOTES = "(notes)"
+"""Stands among a commit's tables for its settings, problems and facts."""
 
 
 class Address(NamedTuple):
@@ -34,6 +36,8 @@ class Stored(BaseModel, frozen=True):
     """Parquet files by slide. A table in one file has it under the empty name."""
     model: str | None = None
     """A safetensors file that belongs with the rows."""
+    documents: dict[str, str] = {}
+    """Files for people, by the path at which the served ones are laid out."""
 
 
 class Commit(BaseModel, frozen=True):
@@ -55,5 +59,10 @@ class Commit(BaseModel, frozen=True):
     def has_result_of(self, other: "Commit") -> bool:
         return self == other.model_copy(update={"committed_at": self.committed_at})
 
+    def key_of(self, name: str) -> str | None:
+        if name == NOTES:
+            return digest(self.model_dump(mode="json", include={"settings", "problems", "facts"}))
+        return self.tables[name].key if name in self.tables else None
+
     def provides(self, keys: dict[str, str]) -> bool:
-        return all(name in self.tables and self.tables[name].key == k for name, k in keys.items())
+        return all(self.key_of(name) == key for name, key in keys.items())

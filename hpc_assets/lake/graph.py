@@ -28,11 +28,16 @@ class Graph:
 
     def sources(self, address: Address) -> Iterator[tuple[Table, Address]]:
         """Each table read, in every partition that agrees on the dimensions that both have."""
+        step = self.steps[address.asset]
+        own = address._replace(fold=step.only_fold or address.fold)
+        for table in step.reads:
+            yield from ((table, source) for source in self.agreeing(own, self.writer[table]))
+
+    def agreeing(self, address: Address, step: Step) -> Iterator[Address]:
         own = address.partition
-        for table in self.steps[address.asset].reads:
-            for source in self.addresses(self.writer[table]):
-                if all(own.get(name, value) == value for name, value in source.partition.items()):
-                    yield table, source
+        for other in self.addresses(step):
+            if all(own.get(name, value) == value for name, value in other.partition.items()):
+                yield other
 
     def parents(self, step: Step) -> set[str]:
         return {self.writer[table].name for table in (*step.reads, *step.after)}

@@ -1,7 +1,8 @@
 """What a step declares, and what it is handed when it runs."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import polars as pl
 from pydantic_core import to_jsonable_python
 
-from hpc_assets.errors import Problem
+from hpc_assets.errors import NotEstimableError, Problem
 from hpc_assets.lake.commit import Address, Commit, Fact, Stored
 from hpc_assets.lake.schema import SchemaError, Table
 from hpc_assets.lake.store import Lake
@@ -35,6 +36,8 @@ class Work:
     scratch: Path
     """Outlives a crash, and is removed once the step has committed."""
     refit: bool
+    upstream: Sequence[Commit] = ()
+    """Every commit above this one, for a step that `reads_notes`."""
     tables: dict[str, Stored] = field(default_factory=dict)
     problems: dict[str, list[Problem]] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)
@@ -47,6 +50,10 @@ class Work:
     @property
     def fold(self) -> str:
         return self.address.partition["fold"]
+
+    def at(self, **partition: str) -> "Work":
+        """This work, seen from one cohort or fold. What it writes and reports is shared."""
+        return replace(self, address=self.address._replace(**partition))
 
     def read(self, table: Table) -> pl.DataFrame:
         return self.lake.read(table, self.inputs[table])
@@ -65,14 +72,28 @@ class Work:
         return (self.lake.root / str(self.only(table).model)).read_bytes()
 
     def write(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> None:
-        labels = {name: pl.lit(value) for name, value in self.address.partition.items()}
+        labels = {n: pl.lit(v) for n, v in self.address.partition.items() if n in table.schema}
         self.tables[table.name] = self.lake.put(table, frame.with_columns(**labels), model)
+
+    def write_parts(self, table: Table, parts: Iterable[pl.DataFrame]) -> None:
+        self.write(table, pl.concat([table.empty(), *parts], how="diagonal_relaxed"))
+
+    def attach(self, table: Table, documents: Mapping[str, Path]) -> None:
+        self.tables[table.name] = self.lake.attach(self.tables[table.name], documents)
 
     def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
         self.tables[table.name] = self.lake.gather(shards)
 
     def report(self, check: str, *problems: Problem) -> None:
         self.problems[check] += problems
+
+    @contextmanager
+    def attempt(self, check: str, subject: str) -> Iterator[None]:
+        """An analysis that the data cannot give is reported, and the step goes on."""
+        try:
+            yield
+        except NotEstimableError as error:
+            self.report(check, Problem(subject, str(error)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +107,10 @@ class Step:
     after: tuple[Table, ...] = ()
     """Tables that come first in the lineage, but are not read."""
     partitioned_by: tuple[Dimension, ...] = ()
+    only_fold: str | None = None
+    """It has no fold partitions, but reads and writes this fold."""
+    reads_notes: bool = False
+    """It tells of the settings, problems and facts of all that is above it."""
     settings: tuple[str, ...] = ()
     """Dotted names of the settings that the result depends on."""
     checks: Mapping[str, str] = field(default_factory=dict)
@@ -105,7 +130,7 @@ class Step:
 
     def run(self, work: Work) -> None:
         work.problems = {name: [] for name in self.checks}
-        self.compute(work)
+        self.compute(work.at(fold=self.only_fold) if self.only_fold else work)
         if odd := set(work.tables) ^ {table.name for table in self.writes}:
             raise SchemaError(f"{work.address}: tables {sorted(odd)} are missing or not declared")
 

@@ -118,6 +118,16 @@ class Lake:
         rows = count_rows(list(shards.values())) if shards else 0
         return Stored(key=digest(files), rows=rows, files=dict(sorted(files.items())))
 
+    def keep(self, content: bytes, suffix: str) -> Path:
+        path = self.root / "documents" / f"{hashlib.sha256(content).hexdigest()[:32]}{suffix}"
+        if not path.exists():
+            write_atomically(path, content)
+        return path
+
+    def attach(self, stored: Stored, documents: Mapping[str, Path]) -> Stored:
+        files = {name: path.relative_to(self.root).as_posix() for name, path in documents.items()}
+        return stored.model_copy(update={"key": digest(stored.key, files), "documents": files})
+
     def paths(self, parts: Iterable[Stored]) -> list[Path]:
         return [self.root / file for stored in parts for file in stored.files.values()]
 
@@ -126,8 +136,12 @@ class Lake:
         return read_files(paths) if paths else table.empty()
 
     def is_intact(self, commit: Commit) -> bool:
-        files = (f for t in commit.tables.values() for f in (*t.files.values(), t.model) if f)
-        return all(os.path.exists(f"{self.root}/{file}") for file in files)
+        return all(
+            os.path.exists(f"{self.root}/{file}")
+            for stored in commit.tables.values()
+            for file in (*stored.files.values(), *stored.documents.values(), stored.model)
+            if file
+        )
 
     def head(self, address: Address) -> Commit | None:
         """The partition's latest commit."""

@@ -10,22 +10,29 @@ from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
 from hpc_assets.errors import Problem
+from hpc_assets.lake.commit import Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
-from hpc_assets.lake.store import count_rows
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
-from hpc_assets.pipeline.folds import FOLDS, without_held_out
-from hpc_assets.pipeline.sampling import sample_rows
+from hpc_assets.pipeline.artefact_filter import TILE_ARTEFACTS, TRAINING_TILE_ARTEFACTS
+from hpc_assets.pipeline.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS
+from hpc_assets.pipeline.folds import FOLDS
+from hpc_assets.pipeline.tile_sample import (
+    FEWEST_NEIGHBOURS,
+    clean_vectors,
+    neighbours_in,
+    sample_tiles,
+)
 from hpc_assets.pipeline.training_set import TRAINING_SET
 from hpc_assets.progress import progress
 
 if TYPE_CHECKING:
     from hpc_assets.atlas.voting import Voter
 
+Labels = NDArray[np.int32]
+
 VOTE_VERSION = 1
-_FEWEST_NEIGHBOURS = 2
 
 ATLAS = Table(
     "atlas",
@@ -33,9 +40,33 @@ ATLAS = Table(
     (c.FOLD, c.RESOLUTION, c.HPC, Column("n_tiles", "BIGINT", "Sampled tiles in the HPC.")),
     key=("fold", "resolution", "hpc"),
 )
+ATLAS_TILES = Table(
+    "atlas_tiles",
+    "The tiles sampled for each atlas.",
+    (
+        c.FOLD,
+        Column("position", "INTEGER", "The tile's place in the sample, from 0."),
+        c.PATIENT_ID,
+        c.SLIDE_ID,
+        c.TILE_ID,
+    ),
+    key=("fold", "position"),
+)
+ATLAS_EDGES = Table(
+    "atlas_edges",
+    "Edges of the neighbour graph between two HPCs, or within one.",
+    (
+        c.FOLD,
+        c.RESOLUTION,
+        c.HPC,
+        Column("other_hpc", "INTEGER", "The same HPC, or a higher one."),
+        Column("n_edges", "BIGINT", "Number of edges."),
+    ),
+    key=("fold", "resolution", "hpc", "other_hpc"),
+)
 TILE_HPCS = Table(
     "tile_hpcs",
-    "Every tile's HPC, in each fold and at each resolution.",
+    "Every tile's HPC, in each fold and at each resolution. An artefact tile has no row.",
     (
         c.COHORT,
         c.FOLD,
@@ -51,63 +82,72 @@ TILE_HPCS = Table(
 
 @Step(
     group="fit",
-    writes=(ATLAS,),
-    reads=(TRAINING_EMBEDDINGS, TRAINING_SET, FOLDS),
+    writes=(ATLAS, ATLAS_TILES, ATLAS_EDGES),
+    reads=(TRAINING_EMBEDDINGS, TRAINING_TILE_ARTEFACTS, TRAINING_SET, FOLDS),
     partitioned_by=("fold",),
     settings=("atlas.tiles", "atlas.neighbours", "atlas.resolutions", "atlas.iterations", "seed"),
     checks={"sample_is_large_enough": "The sample has at least ten times K tiles."},
+    version=2,
 )
 def atlas(work: Work) -> None:
-    """HPCs: Leiden clusters of a neighbour graph of tiles, without the fold's own patients."""
-    from hpc_assets.atlas.clustering import cluster_sample
+    """HPCs: Leiden clusters of a neighbour graph of clean tiles, without the fold's patients."""
+    from hpc_assets.atlas.clustering import cluster_graph
+    from hpc_assets.atlas.graph import fuzzy_graph
+    from hpc_assets.atlas.paga import edge_counts
 
-    settings, z = work.study.atlas, _sample(work)
-    if len(z) <= _FEWEST_NEIGHBOURS:
+    settings, flags = work.study.atlas, work.shards(TRAINING_TILE_ARTEFACTS)
+    tiles, z = sample_tiles(work, flags)
+    work.write(ATLAS_TILES, tiles.with_row_index("position"))
+    if len(z) <= FEWEST_NEIGHBOURS:
         message = f"The other folds have {len(z)} tiles, so this one has no HPCs. Add patients."
         work.report("sample_is_large_enough", Problem(f"fold {work.fold}", message))
-        work.write(ATLAS, ATLAS.empty())
+        work.write_parts(ATLAS, [])
+        work.write_parts(ATLAS_EDGES, [])
         return
-    # With K near the sample's size, the largest cluster would win every vote.
-    neighbours = min(settings.neighbours, max(_FEWEST_NEIGHBOURS, len(z) // 10))
-    if neighbours < settings.neighbours:
+    if (neighbours := neighbours_in(work, len(z))) < settings.neighbours:
         message = (
             f"The sample has {len(z):,} tiles, so K is {neighbours}, not {settings.neighbours}. "
             "Add slides, or lower atlas.neighbours."
         )
         work.report("sample_is_large_enough", Problem(f"fold {work.fold}", message))
-    labels = cluster_sample(
-        z, neighbours, settings.resolutions, settings.iterations, work.study.seed
-    )
+    graph = fuzzy_graph(z, neighbours)
+    labels = cluster_graph(graph, settings.resolutions, settings.iterations, work.study.seed)
+    by_resolution = list(zip(settings.resolutions, labels.T, strict=True))
     sizes = [
         (resolution, hpc, size)
-        for resolution, column in zip(settings.resolutions, labels.T, strict=True)
+        for resolution, column in by_resolution
         for hpc, size in enumerate(np.bincount(column).tolist())
     ]
     work.facts |= {"sampled_tiles": len(z), "neighbours": neighbours}
     model = save({"z": z, "labels": labels, "neighbours": np.array([neighbours])})
     work.write(ATLAS, pl.DataFrame(sizes, ["resolution", "hpc", "n_tiles"], orient="row"), model)
+    edges = (edge_counts(graph, each).with_columns(resolution=r) for r, each in by_resolution)
+    work.write_parts(ATLAS_EDGES, edges)
 
 
 @Step(
     group="apply",
     writes=(TILE_HPCS,),
-    reads=(EMBEDDINGS, ATLAS),
+    reads=(EMBEDDINGS, TILE_ARTEFACTS, ATLAS),
     partitioned_by=("cohort", "fold"),
     version=VOTE_VERSION,
 )
 def tile_hpcs(work: Work) -> None:
-    """Each tile's HPC: the majority of its K nearest tiles in the atlas."""
-    work.write_shards(TILE_HPCS, label_slides(work, work.shards(EMBEDDINGS)))
+    """Each clean tile's HPC: the majority of its K nearest tiles in the atlas."""
+    labels = label_slides(work, work.shards(EMBEDDINGS), work.shards(TILE_ARTEFACTS))
+    work.write_shards(TILE_HPCS, labels)
 
 
-def label_slides(work: Work, embeddings: dict[str, Path]) -> dict[str, Path]:
+def label_slides(
+    work: Work, embeddings: dict[str, Path], flags: dict[str, Path]
+) -> dict[str, Path]:
     resolutions = work.read(ATLAS)["resolution"].unique().sort().to_numpy()
     if not len(resolutions):
         return {}
     load_voter = cache(partial(_load_voter, work))
 
-    def vote(shard: Path) -> pl.DataFrame:
-        ids, z = read_vectors(shard)
+    def vote(slide_id: str) -> pl.DataFrame:
+        ids, z = clean_vectors(embeddings[slide_id], flags.get(slide_id))
         hpc, vote_share = load_voter()(z)
         return pl.DataFrame(
             {
@@ -118,27 +158,25 @@ def label_slides(work: Work, embeddings: dict[str, Path]) -> dict[str, Path]:
             }
         )
 
+    # A slide's flags follow from its embeddings, so their key stands for both.
     return {
         slide_id: work.lake.shard(
             TILE_HPCS,
             digest(VOTE_VERSION, work.only(ATLAS).key, work.lake.shard_key(shard)),
             {"cohort": work.cohort, "fold": work.fold, "slide_id": slide_id},
-            partial(vote, shard),
+            partial(vote, slide_id),
         )
-        for slide_id, shard in progress(embeddings.items(), len(embeddings), "Labelling slides")
+        for slide_id, shard in progress(
+            (embeddings | flags).items(), len(embeddings), "Labelling slides"
+        )
     }
 
 
-def _sample(work: Work) -> NDArray[np.float32]:
-    allowed = without_held_out(work, work.read(TRAINING_SET)).sort("sha256")
-    by_slide = work.shards(TRAINING_EMBEDDINGS)
-    # In order of content, so that file names do not decide the sample.
-    shards = [by_slide[slide_id] for slide_id in allowed["slide_id"] if slide_id in by_slide]
-    seed = [work.study.seed, work.study.fold_names.index(work.fold)]
-    rows = sample_rows([count_rows([shard]) for shard in shards], work.study.atlas.tiles, seed)
-    chosen = progress(zip(shards, rows, strict=True), len(shards), "Sampling slides")
-    parts = [read_vectors(shard)[1][some] for shard, some in chosen if len(some)]
-    return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
+def read_sample(work: Work, atlas: Stored) -> tuple[NDArray[np.float32], dict[float, Labels]]:
+    """The z of one fold's sampled tiles, and their HPCs at each resolution."""
+    model = load((work.lake.root / str(atlas.model)).read_bytes())
+    resolutions = work.lake.read(ATLAS, [atlas])["resolution"].unique().sort()
+    return model["z"], dict(zip(resolutions, model["labels"].T, strict=True))
 
 
 def _load_voter(work: Work) -> "Voter":

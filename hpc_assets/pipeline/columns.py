@@ -17,5 +17,28 @@ REASON = Column("reason", "VARCHAR", "Why the slide has no tiles, and what to do
 N_TILES = Column("n_tiles", "BIGINT", "Number of tiles.")
 ALPHA = Column("alpha", "DOUBLE", "Ridge penalty, on lifelines' scale.")
 ENDPOINT = Column("endpoint", "VARCHAR", "The outcome, such as `os` or `pfi`.")
-MODEL = Column("model", "VARCHAR", "`hpc`, the ridge Cox model on HPC compositions.")
+MODEL = Column(
+    "model",
+    "VARCHAR",
+    "`hpc`, on HPC compositions; `hpc:ARM`, on those of one arm; `clinical` or `site`, a baseline.",
+)
 LOG_HAZARD = Column("log_hazard", "DOUBLE", "Log hazard ratio to the mean training patient.")
+RISK_GROUP = Column(
+    "risk_group", "VARCHAR", "`high` strictly above the training median, else `low`."
+)
+TIME_DAYS = Column("time_days", "DOUBLE", "Days to the event, or to the last follow-up.")
+EVENT = Column("event", "BOOLEAN", "True if the event happened, false if censored.")
+N_PATIENTS = Column("n_patients", "INTEGER", "Number of patients.")
+N_EVENTS = Column("n_events", "INTEGER", "Their events.")
+HELD_OUT_FOLD = Column("held_out_fold", "VARCHAR", "The fold whose patients were scored.")
+KIND = Column(
+    "kind",
+    "VARCHAR",
+    "`nested`: each patient is scored by a model chosen and fitted without their fold. "
+    "`external`: by the final model, which saw no one of this cohort.",
+)
+LOW = Column("low", "DOUBLE", "Start of the 95% interval.", True)
+HIGH = Column("high", "DOUBLE", "Its end.", True)
+PACK = Column("pack", "VARCHAR", "Content key of the slide's stored tile pixels.")
+FINAL_FOLD = Column("fold", "VARCHAR", "Always `all`: these are the reported HPCs.")
+FINAL_HPC = (FINAL_FOLD, RESOLUTION, HPC)

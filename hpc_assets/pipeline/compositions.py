@@ -12,6 +12,7 @@ from hpc_assets.lake.duck import run_file
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.artefact_filter import TRAINING_TILE_ARTEFACTS
 from hpc_assets.pipeline.atlas import ATLAS, TILE_HPCS, VOTE_VERSION, label_slides
 from hpc_assets.pipeline.embeddings import TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.intake import SLIDES
@@ -35,6 +36,7 @@ HPC_COMPOSITIONS = Table(
 TRAINING_COMPOSITIONS = HPC_COMPOSITIONS.again(
     "training_compositions", "The pinned patients' compositions, held-out patients included."
 )
+TRAINING_TILE_HPCS = TILE_HPCS.again("training_tile_hpcs", "The pinned tiles' HPCs.")
 
 
 @Step(
@@ -47,12 +49,12 @@ TRAINING_COMPOSITIONS = HPC_COMPOSITIONS.again(
 )
 def hpc_compositions(work: Work) -> None:
     """Each patient's share of tiles in each HPC, and its centred log-ratio, computed in DuckDB."""
-    compositions = _compose(work, work.paths(TILE_HPCS), SLIDES)
+    compositions = compose(work, work.paths(TILE_HPCS), work.paths(SLIDES))
     with_slides = set(work.read(SLIDES)["patient_id"].drop_nulls())
     if work.only(ATLAS).rows:
         message = (
-            f"Fewer than {work.study.survival.min_tiles} tiles, so no composition or score. "
-            "Check their slides, or lower survival.min_tiles."
+            f"Fewer than {work.study.survival.min_tiles} tiles are free of artefacts, so no "
+            "composition or score. Check their slides, or lower survival.min_tiles."
         )
         left_out = sorted(with_slides - set(compositions["patient_id"]))
         work.report("patients_have_enough_tiles", *(Problem(id_, message) for id_ in left_out))
@@ -61,16 +63,20 @@ def hpc_compositions(work: Work) -> None:
 
 @Step(
     group="fit",
-    writes=(TRAINING_COMPOSITIONS,),
-    reads=(TRAINING_EMBEDDINGS, ATLAS, TRAINING_SET),
+    writes=(TRAINING_COMPOSITIONS, TRAINING_TILE_HPCS),
+    reads=(TRAINING_EMBEDDINGS, TRAINING_TILE_ARTEFACTS, ATLAS, TRAINING_SET),
     partitioned_by=("fold",),
     settings=("survival.min_tiles",),
     version=VOTE_VERSION,
 )
 def training_compositions(work: Work) -> None:
     """The pinned patients' compositions in the fold's HPCs."""
-    labels = label_slides(work, work.shards(TRAINING_EMBEDDINGS))
-    work.write(TRAINING_COMPOSITIONS, _compose(work, list(labels.values()), TRAINING_SET))
+    flags = work.shards(TRAINING_TILE_ARTEFACTS)
+    labels = label_slides(work, work.shards(TRAINING_EMBEDDINGS), flags)
+    work.write_shards(TRAINING_TILE_HPCS, labels)
+    work.write(
+        TRAINING_COMPOSITIONS, compose(work, list(labels.values()), work.paths(TRAINING_SET))
+    )
 
 
 def clr_matrix(
@@ -82,6 +88,16 @@ def clr_matrix(
     return patients, rows["clr"].to_numpy().reshape(patients.height, rows["hpc"].n_unique())
 
 
-def _compose(work: Work, labels: Sequence[Path], slides: Table) -> pl.DataFrame:
-    views = {TILE_HPCS: labels, ATLAS: work.paths(ATLAS), SLIDES: work.paths(slides)}
+def compose(work: Work, labels: Sequence[Path], slides: Sequence[Path]) -> pl.DataFrame:
+    """`slides` are files with the `cohort`, `slide_id` and `patient_id` of each slide, once."""
+    views = {TILE_HPCS: labels, ATLAS: work.paths(ATLAS), SLIDES: slides}
     return run_file("compositions", views, min_tiles=work.study.survival.min_tiles)
+
+
+def clr_of(
+    patients: pl.DataFrame, compositions: pl.DataFrame, resolution: float
+) -> NDArray[np.float64]:
+    """A row of CLR values for each of `patients`, who must all be among the compositions."""
+    listed, clr = clr_matrix(compositions, resolution)
+    rows = patients["patient_id"].replace_strict(listed["patient_id"], range(listed.height))
+    return clr.take(rows.cast(pl.Int64), axis=0)

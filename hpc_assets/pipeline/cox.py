@@ -12,12 +12,15 @@ from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.compositions import TRAINING_COMPOSITIONS, clr_matrix
 from hpc_assets.pipeline.folds import FOLDS
+from hpc_assets.pipeline.resolution import RESOLUTION_KNEES, RESOLUTION_SCORES, unsupervised_choice
 from hpc_assets.pipeline.training_set import TRAINING_OUTCOMES, follow_up
 from hpc_assets.progress import progress
+from hpc_assets.survival.cox import alpha_grid, fit_ridge_cox
+from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.selection import choose, score_alphas
 
-_FEWEST_EVENTS = 5
 _FEW_EVENTS = 20
-_SELECTION_C = Column(
+SELECTION_C = Column(
     "selection_c_index",
     "DOUBLE",
     "Mean Harrell's C over the held-out folds. It chose the model, so it is optimistic.",
@@ -30,7 +33,7 @@ MODEL_SELECTION = Table(
     (
         c.RESOLUTION,
         c.ALPHA,
-        Column("held_out_fold", "VARCHAR", "The fold whose patients were scored."),
+        c.HELD_OUT_FOLD,
         Column("c_index", "DOUBLE", "Harrell's C; null without a fit or a comparable pair.", True),
     ),
     key=("resolution", "alpha", "held_out_fold"),
@@ -42,12 +45,18 @@ CHOSEN_MODEL = Table(
         c.ENDPOINT,
         c.RESOLUTION,
         c.ALPHA.or_null(),
-        _SELECTION_C,
+        SELECTION_C,
         Column("n_patients", "INTEGER", "Pinned patients with a composition and an outcome."),
         Column("n_events", "INTEGER", "Their events."),
         replace(c.REASON, description="Why there is no Cox model, if there is none."),
     ),
     key=("endpoint",),
+)
+CHOSEN_RESOLUTION = Table(
+    "chosen_resolution",
+    "That resolution alone, so that a new penalty redoes no map or correlation.",
+    (c.RESOLUTION,),
+    key=("resolution",),
 )
 COX_MODEL = Table(
     "cox_model",
@@ -81,8 +90,8 @@ class _Patients:
 
 @Step(
     group="fit",
-    writes=(MODEL_SELECTION, CHOSEN_MODEL),
-    reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS),
+    writes=(MODEL_SELECTION, CHOSEN_MODEL, CHOSEN_RESOLUTION),
+    reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS, RESOLUTION_SCORES, RESOLUTION_KNEES),
     settings=(
         "survival.endpoint",
         "survival.alpha_range",
@@ -91,19 +100,20 @@ class _Patients:
         "atlas.default_resolution",
     ),
     checks={"has_enough_events": f"A model could be chosen, on at least {_FEW_EVENTS} events."},
+    version=2,
 )
 def model_selection(work: Work) -> None:
-    """The resolution and ridge penalty with the best mean C-index over the held-out folds."""
-    from hpc_assets.survival.selection import choose
+    """The resolution and ridge penalty with the best mean C-index over the held-out folds.
 
+    Without outcomes, the resolution scores choose.
+    """
     study, compositions = work.study, work.read(TRAINING_COMPOSITIONS)
     usable = follow_up(work, TRAINING_OUTCOMES).join(compositions, on="patient_id", how="semi")
     events = int(usable["event"].sum())
-    has_events = events >= _FEWEST_EVENTS
+    has_events = events >= LEAST_EVENTS
     scores = _cross_validate(work, compositions) if has_events else MODEL_SELECTION.empty()
     best = choose(scores.rename({"held_out_fold": "fold"}))
-    default = min(study.atlas.resolutions, key=lambda r: abs(r - study.atlas.default_resolution))
-    resolution, alpha, c_index = best or (default, None, None)
+    resolution, alpha, c_index = best or (unsupervised_choice(work), None, None)
     reason = None if best else _why_no_model(work, usable.height, events)
     if reason or events < _FEW_EVENTS:
         weak = f"The model rests on {events} events, so its scores are unstable. Add follow-up."
@@ -111,6 +121,16 @@ def model_selection(work: Work) -> None:
     chosen = (study.survival.endpoint, resolution, alpha, c_index, usable.height, events, reason)
     work.write(MODEL_SELECTION, scores)
     work.write(CHOSEN_MODEL, CHOSEN_MODEL.from_rows([chosen]))
+    work.write(CHOSEN_RESOLUTION, CHOSEN_RESOLUTION.from_rows([(resolution,)]))
+
+
+def chosen_resolution(work: Work) -> float:
+    return float(work.read(CHOSEN_RESOLUTION).item())
+
+
+def alphas_of(work: Work) -> NDArray[np.float64]:
+    settings = work.study.survival
+    return np.unique(alpha_grid(*settings.alpha_range, settings.alpha_count))
 
 
 @Step(
@@ -123,8 +143,6 @@ def model_selection(work: Work) -> None:
 )
 def cox_model(work: Work) -> None:
     """Ridge Cox regression on the CLR of HPC compositions, without the fold's own patients."""
-    from hpc_assets.survival.cox import fit_ridge_cox
-
     resolution, alpha = work.read(CHOSEN_MODEL).select("resolution", "alpha").row(0)
     work.write(COX_MODEL, COX_MODEL.empty())
     work.write(COX_PATIENTS, COX_PATIENTS.empty())
@@ -167,11 +185,7 @@ def _split(
 
 
 def _cross_validate(work: Work, compositions: pl.DataFrame) -> pl.DataFrame:
-    from hpc_assets.survival.cox import alpha_grid
-    from hpc_assets.survival.selection import score_alphas
-
-    study = work.study
-    alphas = np.unique(alpha_grid(*study.survival.alpha_range, study.survival.alpha_count))
+    study, alphas = work.study, alphas_of(work)
     pairs = [(f, r) for f in study.fold_names if f != "all" for r in study.atlas.resolutions]
     parts = []
     for fold, resolution in progress(pairs, len(pairs), "Cross-validating folds and resolutions"):
@@ -195,12 +209,12 @@ def _why_no_model(work: Work, patients: int, events: int) -> str:
         cause = "No pinned patient has an outcome. Give a clinical table, and `hpc run --refit`."
     elif endpoint not in pinned:
         cause = f"No '{endpoint}' outcomes. Set survival.endpoint to one of: {', '.join(pinned)}."
-    elif events < _FEWEST_EVENTS <= follow_up(work, TRAINING_OUTCOMES)["event"].sum():
+    elif events < LEAST_EVENTS <= follow_up(work, TRAINING_OUTCOMES)["event"].sum():
         cause = f"Only {patients} patients have enough tiles. Lower survival.min_tiles."
-    elif events < _FEWEST_EVENTS:
+    elif events < LEAST_EVENTS:
         cause = (
             f"The {patients} patients with enough tiles and an outcome have {events} events, and "
-            f"a model needs {_FEWEST_EVENTS}. Add follow-up, and `hpc run --refit`."
+            f"a model needs {LEAST_EVENTS}. Add follow-up, and `hpc run --refit`."
         )
     else:
         cause = (

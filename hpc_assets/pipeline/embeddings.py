@@ -45,7 +45,7 @@ TRAINING_EMBEDDINGS = EMBEDDINGS.again("training_embeddings", "The pinned tiles'
 )
 def embeddings(work: Work) -> None:
     """The encoder's vector for each stain-normalised tile. Only new slides are computed."""
-    work.write_shards(EMBEDDINGS, _embed_slides(work, work.read(SLIDE_TILING)))
+    work.write_shards(EMBEDDINGS, embed_slides(work, work.read(SLIDE_TILING)))
 
 
 @Step(
@@ -58,7 +58,7 @@ def embeddings(work: Work) -> None:
 )
 def training_embeddings(work: Work) -> None:
     """The encoder's vector for each pinned tile."""
-    work.write_shards(TRAINING_EMBEDDINGS, _embed_slides(work, work.read(TRAINING_TILING)))
+    work.write_shards(TRAINING_EMBEDDINGS, embed_slides(work, work.read(TRAINING_TILING)))
 
 
 def read_vectors(shard: Path) -> tuple[pl.Series, NDArray[np.float32]]:
@@ -66,7 +66,7 @@ def read_vectors(shard: Path) -> tuple[pl.Series, NDArray[np.float32]]:
     return frame["tile_id"], frame["embedding"].explode().to_numpy().reshape(frame.height, -1)
 
 
-def _embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
+def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
     recipe = digest(_VERSION, work.only(ENCODER).key, settings_of(work.study, STAIN_SETTINGS))
     load = cache(partial(_load_embedder, work))
 

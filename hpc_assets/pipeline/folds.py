@@ -2,11 +2,13 @@
 
 import polars as pl
 
+from hpc_assets.errors import NotEstimableError, StudyError
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.pins import REFIT
 from hpc_assets.pipeline.training_set import TRAINING_OUTCOMES, TRAINING_PATIENTS, follow_up
-from hpc_assets.survival.folds import assign_folds
+from hpc_assets.survival.dealing import deal_folds
 
 FOLDS = Table(
     "folds",
@@ -21,7 +23,7 @@ FORMER_FOLDS = FOLDS.again("former_folds", "Patients no longer pinned, in case t
     group="fit",
     writes=(FOLDS, FORMER_FOLDS),
     reads=(TRAINING_PATIENTS, TRAINING_OUTCOMES),
-    settings=("folds.count", "seed", "discovery", "survival.endpoint"),
+    settings=("folds.count", "folds.by", "seed", "discovery", "survival.endpoint"),
     always_runs=True,
 )
 def folds(work: Work) -> None:
@@ -29,7 +31,12 @@ def folds(work: Work) -> None:
     outcomes = follow_up(work, TRAINING_OUTCOMES)
     patients = work.read(TRAINING_PATIENTS).join(outcomes, on=["cohort", "patient_id"], how="left")
     kept = _kept_folds(work, has_outcomes=not outcomes.is_empty())
-    dealt = assign_folds(patients, work.study.folds.count, work.study.seed, kept)
+    try:
+        dealt = deal_folds(patients, work.study.folds, work.study.seed, kept)
+    except NotEstimableError as error:
+        raise StudyError(
+            f"Cohort '{work.cohort}': {error} {REFIT} if you change a table."
+        ) from error
     was_balanced = bool(kept and work.previous and work.previous.facts["is_balanced"])
     work.facts["is_balanced"] = was_balanced or not outcomes.is_empty()
     work.write(FOLDS, FOLDS.from_rows(list(dealt.items())))
@@ -47,6 +54,8 @@ def _kept_folds(work: Work, has_outcomes: bool) -> dict[str, str]:
         return {}
     was = (last.settings["folds.count"], last.settings["seed"], last.settings["discovery"])
     if was != (study.folds.count, study.seed, study.discovery):
+        return {}
+    if last.settings.get("folds.by", "patient") != study.folds.by:
         return {}
     # Folds dealt without outcomes are not balanced on them, and no Cox model rests on them.
     if has_outcomes and not last.facts["is_balanced"]:

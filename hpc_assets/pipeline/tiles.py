@@ -14,7 +14,9 @@ from hpc_assets.pipeline.packing import PIXEL_SETTINGS, VERSION, pack_slides
 from hpc_assets.pipeline.training_set import TRAINING_SET
 from hpc_assets.slides.header import LEVEL_TOLERANCE
 
-_PACK = Column("pack", "VARCHAR", "Content key of the slide's stored tile pixels.")
+PINNED_SLIDES_CHECK = {
+    "pinned_slides_are_fitted_on": "No pinned slide was quarantined while being tiled."
+}
 
 TILES = Table(
     "tiles",
@@ -45,7 +47,7 @@ SLIDE_TILING = Table(
         Column("level", "INTEGER", "The pyramid level read.", True),
         c.SHA256,
         c.MPP,
-        _PACK,
+        c.PACK,
     ),
     key=("cohort", "slide_id"),
 )
@@ -54,7 +56,7 @@ TRAINING_TILING = SLIDE_TILING.again("training_tiling", "How the pinned slides' 
 TRAINING_PACKS = Table(
     "training_packs",
     "The pixels that the encoder draws from, without names, so that renaming retrains nothing.",
-    (_PACK, c.N_TILES),
+    (c.PACK, c.N_TILES),
     key=("pack",),
 )
 
@@ -89,14 +91,26 @@ def tiles(work: Work) -> None:
     reads=(TRAINING_SET,),
     settings=PIXEL_SETTINGS,
     version=VERSION,
-    checks={"pinned_slides_are_fitted_on": "No pinned slide was quarantined while being tiled."},
+    checks=PINNED_SLIDES_CHECK,
     runs_on_refit=True,
     lock="tiling",
 )
 def training_tiles(work: Work) -> None:
     """Tissue tiles of the pinned slides."""
     pinned, folder = work.read(TRAINING_SET), work.study.cohorts[work.cohort].slides
-    target = work.study.tiling.mpp
+    tiling = pack_pinned(work, pinned)
+    done = tiling.filter(status="done")
+    if (count := done["n_tiles"].sum()) < 3:
+        raise StudyError(
+            f"The slides in {folder} gave {count} tiles, too few to fit on. Check the reasons "
+            "with `hpc sql slide_problems`, mend them, and run `hpc run --refit`."
+        )
+    _write(work, tiling.with_columns(cohort=pl.lit(work.cohort)), TRAINING_TILES, TRAINING_TILING)
+    work.write(TRAINING_PACKS, done.select("pack", "n_tiles"))
+
+
+def pack_pinned(work: Work, pinned: pl.DataFrame) -> pl.DataFrame:
+    folder, target = work.study.cohorts[work.cohort].slides, work.study.tiling.mpp
     if coarse := pinned.filter(pl.col("mpp") > target * LEVEL_TOLERANCE)["slide_id"].to_list():
         raise StudyError(
             f"{len(coarse)} pinned slides in {folder}, such as {coarse[0]}, are coarser than "
@@ -111,14 +125,7 @@ def training_tiles(work: Work) -> None:
             f"{len(gone)} pinned slides, such as {gone[0]}, have changed or left {folder} and "
             "cannot be tiled. Put them back, or pin today's slides with `hpc run --refit`."
         )
-    done = tiling.filter(status="done")
-    if (count := done["n_tiles"].sum()) < 3:
-        raise StudyError(
-            f"The slides in {folder} gave {count} tiles, too few to fit on. Check the reasons "
-            "with `hpc sql slide_problems`, mend them, and run `hpc run --refit`."
-        )
-    _write(work, tiling.with_columns(cohort=pl.lit(work.cohort)), TRAINING_TILES, TRAINING_TILING)
-    work.write(TRAINING_PACKS, done.select("pack", "n_tiles"))
+    return tiling
 
 
 def packs_by_slide(work: Work, tiling: pl.DataFrame) -> dict[str, Pack]:

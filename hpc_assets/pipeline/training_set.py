@@ -2,15 +2,13 @@
 
 import polars as pl
 
-from hpc_assets.errors import Problem, StudyError
+from hpc_assets.errors import StudyError
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS
+from hpc_assets.pipeline.pins import REFIT, report_drift
 from hpc_assets.pipeline.roster import clinical_of, list_patients, list_slides
-from hpc_assets.progress import log
-
-_REFIT = "Run `hpc run --refit`, or the `refit` job in the UI"
 
 TRAINING_SET = Table(
     "training_set",
@@ -46,16 +44,12 @@ def training_set(work: Work) -> None:
             work.write(table, frame)
         return
     if (pinned := work.previous.settings["discovery"]) != work.cohort:
-        raise StudyError(f"The models are fitted on '{pinned}', not '{work.cohort}'. {_REFIT}.")
+        raise StudyError(f"The models are fitted on '{pinned}', not '{work.cohort}'. {REFIT}.")
     if not work.lake.is_intact(work.previous):
-        raise StudyError(f"Files of training_set are gone from {work.lake.root}. {_REFIT}.")
+        raise StudyError(f"Files of training_set are gone from {work.lake.root}. {REFIT}.")
     work.tables = dict(work.previous.tables)
     for table, frame in now.items():
-        if changes := _changes(table, work.lake.read(table, [work.tables[table.name]]), frame):
-            message = f"Since the pin, {changes}. The models keep to the pin. {_REFIT}, to move it."
-            # At once, since days of training on the old pin may follow.
-            log.warning(f"{table.name}: {message}")
-            work.report("pin_matches_inputs", Problem(table.name, message))
+        report_drift(work, table, work.lake.read(table, [work.tables[table.name]]), frame)
 
 
 def follow_up(work: Work, table: Table) -> pl.DataFrame:
@@ -76,14 +70,3 @@ def _read_discovery(work: Work) -> dict[Table, pl.DataFrame]:
         )
         for table, frame in frames.items()
     }
-
-
-def _changes(table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> str:
-    new = now.join(pinned, on=table.key, how="anti").height
-    counts = {
-        "new": new,
-        "changed": now.join(pinned, on=now.columns, how="anti", nulls_equal=True).height - new,
-        "gone": pinned.join(now, on=table.key, how="anti").height,
-    }
-    listed = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    return listed and f"the inputs' rows differ: {listed}"

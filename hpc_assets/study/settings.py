@@ -100,8 +100,8 @@ class Artefacts(Section):
     """Drop artefact clusters before the HPCs are found."""
     resolution: Positive = 6
     """Leiden resolution of the over-clustering."""
-    blur: Share = 0.8
-    """A tile is blurred above this score, if it is also nearer to 1 than to the median tile."""
+    blur: Share = 0.45
+    """A tile is blurred when its score lies over this share of the way from the median to 1."""
     pen: Share = 0.2
     """A tile is inked when more than this share of its pixels is in ink colours."""
     background: Share = 0.95

@@ -6,7 +6,7 @@ starts every fit from zero; here Newton's method is vectorised and starts from t
 
 import numpy as np
 from numpy.typing import ArrayLike
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped,unused-ignore]
+from threadpoolctl import threadpool_limits
 
 from hpc_assets.survival.cox import RidgeCox, standardise
 from hpc_assets.survival.efron import EfronLoss, minimise

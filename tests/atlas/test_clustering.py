@@ -3,7 +3,12 @@ import logging
 import numpy as np
 import pytest
 
-from hpc_assets.atlas.clustering import cluster_sample
+from hpc_assets.atlas.clustering import cluster_graph
+from hpc_assets.atlas.graph import fuzzy_graph
+
+
+def cluster_sample(z, neighbours, resolutions, iterations, seed):
+    return cluster_graph(fuzzy_graph(z, neighbours), resolutions, iterations, seed)
 
 
 def test_recovers_planted_blobs_numbered_by_falling_size(caplog):

@@ -1,0 +1,59 @@
+"""Inputs of a fit stay as they were first read, until a refit."""
+
+import polars as pl
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Work
+from hpc_assets.progress import log
+
+REFIT = "Run `hpc run --refit`, or the `refit` job in the UI"
+PIN_CHECK = {"pin_matches_inputs": "The files still say what was pinned."}
+
+
+def pin(work: Work, table: Table, now: pl.DataFrame) -> None:
+    now = table.conform(now)
+    pinned = _pinned(work, table)
+    if pinned is not None:
+        report_drift(work, table, pinned, now)
+    work.write(table, now if pinned is None else pinned)
+
+
+def pin_each(work: Work, table: Table, now: pl.DataFrame, wanted: pl.DataFrame) -> None:
+    """Pins the rows for each row of `wanted` when they are first found.
+
+    A setting that asks for a new covariate or arm then takes effect without moving other pins.
+    """
+    now, topic = table.conform(now), wanted.columns
+    pinned = _pinned(work, table)
+    if pinned is not None:
+        pinned = pinned.join(wanted, on=topic, how="semi")
+        report_drift(work, table, pinned, now.join(pinned, on=topic, how="semi"))
+        first_found = now.join(pinned, on=topic, how="anti").join(pinned, on=table.key, how="anti")
+        now = pl.concat([pinned, first_found])
+    work.write(table, now)
+
+
+def report_drift(work: Work, table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> None:
+    new = now.join(pinned, on=table.key, how="anti").height
+    counts = {
+        "new": new,
+        "changed": now.join(pinned, on=now.columns, how="anti", nulls_equal=True).height - new,
+        "gone": pinned.join(now, on=table.key, how="anti").height,
+    }
+    if listed := ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count):
+        message = (
+            f"Since the pin, the inputs' rows differ: {listed}. The models keep to the pin. "
+            f"{REFIT}, to move it."
+        )
+        # At once, since days of training on the old pin may follow.
+        log.warning(f"{table.name}: {message}")
+        work.report("pin_matches_inputs", Problem(table.name, message))
+
+
+def _pinned(work: Work, table: Table) -> pl.DataFrame | None:
+    if work.previous is None or work.refit:
+        return None
+    if not work.lake.is_intact(work.previous):
+        raise StudyError(f"Files of {table.name} are gone from {work.lake.root}. {REFIT}.")
+    return work.lake.read(table, [work.previous.tables[table.name]])

@@ -1,0 +1,101 @@
+"""The study report, and its figures as files."""
+
+import re
+from pathlib import Path
+
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import (
+    artefact_filter,
+    artefacts,
+    atlas,
+    biology,
+    cox,
+    evaluation,
+    explanation,
+    flow,
+    folds,
+    further_models,
+    gallery,
+    horizons,
+    intake,
+    interactions,
+    maps,
+    nested,
+    omics,
+    resolution,
+    risk_groups,
+    robustness,
+    tiles,
+    training_set,
+)
+from hpc_assets.pipeline.encoder import ENCODER
+from hpc_assets.pipeline.results import LOOK_VERSION, render, results_of
+from hpc_assets.progress import progress
+
+PAGE = "report/index.html"
+
+REPORT = Table(
+    "report",
+    f"The figures of the study report, which is `<lake>/{PAGE}`.",
+    (
+        Column("position", "INTEGER", "The figure's place in the report, from 1."),
+        Column(
+            "file", "VARCHAR", "Its PNG file, relative to the lake. An SVG file lies beside it."
+        ),
+        Column("title", "VARCHAR", "What it shows."),
+        Column("caption", "VARCHAR", "How to read it."),
+    ),
+    key=("position",),
+)
+
+
+@Step(
+    group="report",
+    writes=(REPORT,),
+    reads=(
+        *(intake.COHORTS, intake.SLIDES, tiles.SLIDE_TILING, flow.PATIENT_FLOW),
+        *(training_set.TRAINING_SET, folds.FOLDS, ENCODER, omics.EXPRESSION),
+        *(artefacts.ARTEFACTS, artefacts.ARTEFACT_GALLERY, artefact_filter.SLIDE_ARTEFACTS),
+        *(atlas.ATLAS, resolution.RESOLUTION_SCORES, resolution.RESOLUTION_KNEES),
+        *(cox.MODEL_SELECTION, cox.CHOSEN_MODEL, cox.COX_MODEL, nested.NESTED_CHOICES),
+        *(further_models.BASELINE_MODELS, further_models.BASELINE_TERMS, further_models.ARM_MODELS),
+        *(maps.UMAP, maps.PAGA, maps.SUPER_CLUSTERS, gallery.HPC_GALLERY),
+        *(robustness.HPC_STABILITY, robustness.HPC_OWNERSHIP),
+        *(evaluation.EVALUATION, evaluation.C_DIFFERENCES, horizons.TIME_AUC, horizons.CALIBRATION),
+        *(risk_groups.KAPLAN_MEIER, risk_groups.LOG_RANK),
+        *(risk_groups.HAZARD_RATIOS, risk_groups.PROPORTIONAL_HAZARDS),
+        *(interactions.ARM_INTERACTIONS, explanation.SHAP_VALUES, explanation.HPC_IMPORTANCE),
+        *(biology.IMMUNE_CORRELATIONS, biology.GSEA_RESULTS),
+    ),
+    only_fold="all",
+    reads_notes=True,
+    settings=("preset", "maps.top_hpcs", "biology.immune_q", "biology.gsea_q"),
+    version=LOOK_VERSION,
+)
+def report(work: Work) -> None:
+    """One HTML file with the whole study, for pathologists and statisticians."""
+    from hpc_assets.report.figures.index import all_drawings
+    from hpc_assets.report.page.document import report_html
+
+    results = results_of(work.study, work.lake, work.inputs, work.upstream)
+    drawings = all_drawings(results)
+    documents: dict[str, Path] = {}
+    rows, pictures = [], []
+    for asset, drawing in progress(drawings, len(drawings), "Drawing figures"):
+        files = render(work.lake, drawing)
+        stem = _free_stem(drawing.name, documents)
+        documents |= {f"{stem}{file.suffix}": file for file in files}
+        rows.append((len(rows) + 1, f"{stem}.png", drawing.title, drawing.caption))
+        pictures.append((asset, drawing, files.png.read_bytes()))
+    documents[PAGE] = work.lake.keep(report_html(results, pictures).encode(), ".html")
+    work.write(REPORT, REPORT.from_rows(rows))
+    work.attach(REPORT, documents)
+
+
+def _free_stem(name: str, taken: dict[str, Path]) -> str:
+    """Names hold users' cohorts and arms, which may hold anything."""
+    stem = "report/figures/" + re.sub(r"[\W_]+", "_", name.lower())[:60]
+    while f"{stem}.png" in taken:
+        stem += "_"
+    return stem

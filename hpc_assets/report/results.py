@@ -1,0 +1,53 @@
+"""What figures and the report are made from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.slides.stain import Pixels
+from hpc_assets.study.model import Study
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TileSource = Callable[[pl.DataFrame], list[Pixels]]
+"""Gives the stored pixels, not normalised, for each row of `pack` and `tile_id`."""
+
+
+class Notes(NamedTuple):
+    """What one partition of one asset recorded beside its tables."""
+
+    asset: str
+    cohort: str | None
+    fold: str | None
+    facts: Mapping[str, Any]
+    problems: Mapping[str, Sequence[Problem]]
+
+
+@dataclass(frozen=True)
+class Results:
+    study: Study
+    read: Callable[[str], pl.DataFrame]
+    """A table by name."""
+    tiles: TileSource
+    notes: Sequence[Notes] = ()
+
+
+@dataclass(frozen=True)
+class Drawing:
+    name: str
+    """The file's name, unique in the study."""
+    title: str
+    caption: str
+    draw: "partial[Figure]"
+    """Its arguments decide the picture: frames, JSON values and a `TileSource`."""
+
+
+class Rendered(NamedTuple):
+    png: Path
+    svg: Path

@@ -1,0 +1,36 @@
+"""Folds as the study asks for them: of single patients, or of whole sites."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from hpc_assets.errors import NotEstimableError
+from hpc_assets.study.settings import Folds
+from hpc_assets.survival.folds import assign_folds
+from hpc_assets.survival.site_folds import assign_site_folds
+
+
+def deal_folds(
+    patients: pl.DataFrame, settings: Folds, seed: int, kept: Mapping[str, str]
+) -> dict[str, str]:
+    if settings.by == "patient":
+        return assign_folds(patients, settings.count, seed, kept)
+    if unplaced := patients.filter(pl.col("site").is_null())["patient_id"].sort().to_list():
+        raise NotEstimableError(
+            f"folds.by is site, but {len(unplaced):,} patients have none, such as {unplaced[0]}. "
+            "Give each a `site` in the manifest or the clinical table."
+        )
+    if (sites := patients["site"].n_unique()) < settings.count:
+        raise NotEstimableError(
+            f"folds.by is site, but {sites} sites cannot fill {settings.count} folds. "
+            "Lower folds.count, or hold out single patients."
+        )
+    return assign_site_folds(patients, settings.count, seed, kept)
+
+
+def inner_folds(patients: pl.DataFrame, settings: Folds, seed: int) -> pl.Series:
+    """Fresh folds for an outer fold's training patients, who may have fewer sites than folds."""
+    if settings.by == "site":
+        sites = patients["site"].n_unique()
+        settings = Folds(count=min(settings.count, sites), by="site") if sites > 1 else Folds()
+    return patients["patient_id"].replace_strict(deal_folds(patients, settings, seed, {}))

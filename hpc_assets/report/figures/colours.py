@@ -1,0 +1,72 @@
+"""The colours and names that the figures and the page share."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+INK = "#1f2429"
+MUTED = "#5c6670"
+GREY = "#9aa3ab"
+FAINT = "#e3e6e9"
+BAND = "#f4f6f7"
+
+# Okabe and Ito's colours, which stay apart in the common kinds of colour blindness.
+BLUE = "#0072b2"
+RED = "#d55e00"
+GREEN = "#009e73"
+ORANGE = "#e69f00"
+PURPLE = "#cc79a7"
+SKY = "#56b4e9"
+YELLOW = "#f0e442"
+
+DIRECTIONS = {"adverse": RED, "favourable": BLUE}
+
+_GROUPS = (BLUE, ORANGE, GREEN, PURPLE, SKY, RED, YELLOW, "#332288", "#bbbbbb", "#882255")
+_PALETTE_SIZE = 200
+# Ottosson's OKLab, in which distance follows the difference that is seen.
+_RGB_TO_CONES = ((0.4122, 0.5363, 0.0514), (0.2119, 0.6807, 0.1074), (0.0883, 0.2817, 0.6300))
+_CONES_TO_LAB = ((0.2105, 0.7936, -0.0041), (1.9780, -2.4286, 0.4506), (0.0259, 0.7828, -0.8087))
+
+
+def hpc_colour(hpc: int) -> str:
+    """No palette keeps so many apart for every eye, so show the number beside the colour."""
+    return _palette()[hpc % _PALETTE_SIZE]
+
+
+def super_cluster_colour(number: int) -> str:
+    return _GROUPS[number] if number < len(_GROUPS) else hpc_colour(number)
+
+
+def super_cluster_name(number: int) -> str:
+    """A to Z, then AA, AB and so on, so that no one takes it for an HPC."""
+    rounds, letter = divmod(number, 26)
+    return (super_cluster_name(rounds - 1) if rounds else "") + chr(ord("A") + letter)
+
+
+def ink_on(colour: str) -> str:
+    """Black or white, whichever reads better on a hex colour."""
+    lightness = _oklab(np.array([list(bytes.fromhex(colour[1:]))]))[0, 0]
+    return "#000000" if lightness > 0.6 else "#ffffff"
+
+
+@cache
+def _palette() -> list[str]:
+    """Glasbey's method: each colour is the one farthest from all before it."""
+    levels = np.arange(0, 256, 17)
+    rgb = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(-1, 3)
+    lab = _oklab(rgb)
+    chroma = np.hypot(lab[:, 1], lab[:, 2])
+    is_usable = (lab[:, 0] > 0.42) & (lab[:, 0] < 0.86) & (chroma > 0.05) & (chroma < 0.19)
+    rgb, lab = rgb[is_usable], lab[is_usable]
+    chosen = [int(np.abs(rgb - list(bytes.fromhex(BLUE[1:]))).sum(axis=1).argmin())]
+    nearest = np.full(len(lab), np.inf)
+    while len(chosen) < _PALETTE_SIZE:
+        nearest = np.minimum(nearest, np.linalg.norm(lab - lab[chosen[-1]], axis=1))
+        chosen.append(int(nearest.argmax()))
+    return ["#" + bytes(colour).hex() for colour in rgb[chosen].tolist()]
+
+
+def _oklab(rgb: NDArray[np.int64]) -> NDArray[np.float64]:
+    cones = (rgb / 255) ** 2.2 @ np.transpose(_RGB_TO_CONES)
+    return np.asarray(np.cbrt(cones) @ np.transpose(_CONES_TO_LAB), dtype=np.float64)

@@ -1,5 +1,6 @@
 """Text as the installed fonts can show it, and how much room it takes."""
 
+from bisect import bisect_right
 from functools import cache
 
 SMALL = 7.5
@@ -13,7 +14,6 @@ _FALLBACKS = (
     *("Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic"),
 )
 _BOLD_WIDENING = 1.15
-_LONGEST = 400
 
 
 @cache
@@ -41,12 +41,15 @@ def width_of(text: str, size: float = NORMAL, bold: bool = False) -> float:
 
 def shortened(text: str, inches: float, size: float = NORMAL, bold: bool = False) -> str:
     """Legible, and cut in the middle to fit: long names tend to differ at their ends."""
-    whole = text = legible(text)
-    kept = min(len(whole), _LONGEST)
-    while kept > 1 and (width := width_of(text, size, bold)) > inches + 1e-9:
-        kept = max(min(kept - 1, int(kept * inches / width) + 1), 1)
-        text = f"{whole[: kept - kept // 3]}…{whole[len(whole) - kept // 3 :]}"
-    return text
+    whole = legible(text)
+    if width_of(whole, size, bold) <= inches + 1e-9:
+        return whole
+
+    def cut(kept: int) -> str:
+        return f"{whole[: kept - kept // 3]}…{whole[len(whole) - kept // 3 :]}"
+
+    lengths = range(1, len(whole))
+    return cut(bisect_right(lengths, inches, key=lambda kept: width_of(cut(kept), size, bold)))
 
 
 @cache

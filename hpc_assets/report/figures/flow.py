@@ -1,0 +1,80 @@
+"""Each cohort's patients, from the list to the evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from hpc_assets.report.figures.colours import BAND, BLUE, GREY, MUTED
+from hpc_assets.report.figures.fonts import SMALL
+from hpc_assets.report.figures.listing import by_cohort, drawing
+from hpc_assets.report.figures.numbers import count
+from hpc_assets.report.figures.sheet import LEFT, RIGHT, Heading, Sheet, dot
+from hpc_assets.report.results import Drawing, Results
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STAGES = {
+    "listed": "listed",
+    "tiled": "with tiles",
+    "composed": "with a composition",
+    "followed": "with an outcome",
+    "evaluated": "evaluated",
+}
+_BOX_WIDTH, _BOX_HEIGHT, _LINE = 1.5, 0.66, 0.18
+_PITCH = (RIGHT - LEFT - _BOX_WIDTH) / (len(_STAGES) - 1)
+
+
+def flow_drawings(results: Results) -> Iterator[Drawing]:
+    for cohort, patients in by_cohort(results, results.read("patient_flow")):
+        stops = patients.group_by("reached", "reason").len()
+        yield drawing(
+            results,
+            partial(
+                draw_flow, stops.sort("len", "reached", "reason", descending=[True, False, False])
+            ),
+            name=f"patient_flow_{cohort}",
+            title=f"Patients in {cohort}",
+            caption="The patients who reach each stage, and below, those left out and why. "
+            "Listed patients have a slide or a row in the clinical table. Evaluated patients "
+            "have a nested or external score from an HPC model.",
+        )
+
+
+def draw_flow(stops: pl.DataFrame, *, heading: Heading) -> Figure:
+    sheet = Sheet(heading)
+    top, remaining = sheet.y + 0.05, int(stops["len"].sum())
+    middle, sheet.y = top + _BOX_HEIGHT / 2, top + _BOX_HEIGHT + 0.05
+    for at, (stage, label) in enumerate(_STAGES.items()):
+        left = LEFT + at * _PITCH
+        centre, right, following = left + _BOX_WIDTH / 2, left + _BOX_WIDTH, left + _PITCH
+        sheet.box(left, top, _BOX_WIDTH, _BOX_HEIGHT, "#e6f1f7", BLUE)
+        sheet.text(centre, middle - 0.11, count(remaining), size=13, ha="center", bold=True)
+        sheet.text(centre, middle + 0.16, label, ha="center")
+        if stage == "evaluated":
+            break
+        sheet.lines([[(right, middle), (following - 0.05, middle)]], width=1)
+        sheet.plot(following - 0.06, middle, dot(MUTED, ">"))
+        if not (lost := stops.filter(reached=stage)).is_empty():
+            _left_out(sheet, (right + following) / 2, middle, lost)
+            remaining -= int(lost["len"].sum())
+    return sheet.finish()
+
+
+def _left_out(sheet: Sheet, x: float, arrow: float, lost: pl.DataFrame) -> None:
+    top, width = arrow + _BOX_HEIGHT / 2 + 0.25, _PITCH - 0.08
+    left, height = x - width / 2, (len(lost) + 1) * _LINE + 0.16
+    sheet.lines([[(x, arrow), (x, top - 0.05)]], width=1)
+    sheet.plot(x, top - 0.06, dot(MUTED, "v"))
+    sheet.box(left, top, width, height, BAND, GREY)
+    sheet.text(left + 0.07, top + 0.16, f"{count(int(lost['len'].sum()))} left out", bold=True)
+    for line, (reason, patients) in enumerate(lost["reason", "len"].rows(), 1):
+        text = f"{count(patients)}: {reason or 'no reason recorded'}"
+        sheet.text(
+            left + 0.07, top + 0.17 + line * _LINE, text, size=SMALL + 0.5, room=width - 0.12
+        )
+    sheet.y = max(sheet.y, top + height + 0.05)

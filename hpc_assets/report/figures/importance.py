@@ -1,0 +1,108 @@
+"""The HPCs that move each model's risk score most, by SHAP value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+
+from hpc_assets.report.figures.colours import BAND, DIRECTIONS, GREY, MUTED
+from hpc_assets.report.figures.fonts import SMALL
+from hpc_assets.report.figures.listing import by_model, drawing, model_name
+from hpc_assets.report.figures.numbers import counted
+from hpc_assets.report.figures.scales import colour_bar
+from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Floats, Heading, Sheet, dot
+from hpc_assets.report.results import Drawing, Results
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_ROW = 0.28
+_SWARM_LEFT, _SWARM_WIDTH, _BARS_LEFT, _BARS_WIDTH = 1.0, 6.2, 7.6, 3.1
+_BINS = 120
+_EFFECTS = {"adverse": "raises", "favourable": "lowers"}
+
+
+def top_hpcs(results: Results) -> Iterator[tuple[str, str, pl.DataFrame]]:
+    """Each model's cohort, name and leading HPCs."""
+    for cohort, model, ranks in by_model(results, results.read("hpc_importance")):
+        top = ranks.sort("rank").head(results.study.maps.top_hpcs)
+        yield cohort, model, top.select("hpc", "mean_abs_shap", "direction")
+
+
+def shap_drawings(results: Results) -> Iterator[Drawing]:
+    for cohort, model, top in top_hpcs(results):
+        values = results.read("shap_values").filter(
+            "is_background", pl.col("hpc").is_in(top["hpc"].to_list()), cohort=cohort, model=model
+        )
+        patients = counted(values["patient_id"].n_unique(), "training patient")
+        yield drawing(
+            results,
+            partial(draw_shap, values.sort("hpc", "patient_id").select("hpc", "clr", "shap"), top),
+            name=f"shap_{cohort}_{model}",
+            title=f"HPCs behind the risk score in {cohort}: {model_name(model)}",
+            subtitle=f"The top {counted(len(top), 'HPC')} by mean absolute SHAP value; {patients}",
+            caption="Each dot is a training patient, placed by what the HPC adds to their log "
+            "hazard and coloured by how much of it they have (CLR, from its 5th to its 95th "
+            "percentile). The bars give the mean size of that part. This describes the model; "
+            "it does not show that an HPC causes the outcome.",
+        )
+
+
+def draw_shap(values: pl.DataFrame, top: pl.DataFrame, *, heading: Heading) -> Figure:
+    from matplotlib.colors import LinearSegmentedColormap
+
+    sheet = Sheet(heading)
+    # Not red and blue, which mean adverse and favourable in the bars.
+    shades = LinearSegmentedColormap.from_list("clr", ["#e8b923", "#21918c", "#440154"])
+    middle = _SWARM_LEFT + _SWARM_WIDTH / 2
+    colour_bar(sheet, middle - 0.8, sheet.y, shades, "Amount of the HPC", ["low", "high"])
+    for down, (direction, verb) in zip((0.14, 0.36), _EFFECTS.items(), strict=True):
+        sheet.plot(_BARS_LEFT + 0.06, sheet.y + down, dot(DIRECTIONS[direction], "s", size=7))
+        sheet.text(_BARS_LEFT + 0.2, sheet.y + down, f"{direction.title()}: more {verb} the risk")
+    sheet.y += 0.58
+    height = len(top) * _ROW
+    swarm = sheet.axes(_SWARM_LEFT, _SWARM_WIDTH, height)
+    bars = sheet.axes(_BARS_LEFT, _BARS_WIDTH, height)
+    x, y, shade = _swarm(values, top["hpc"].to_list())
+    swarm.axvline(0, color=MUTED, lw=0.7, zorder=0)
+    swarm.scatter(x, y, 7, shade, cmap=shades, vmin=0, vmax=1, linewidths=0, rasterized=True)
+    swarm.locator_params(axis="x", nbins=7)
+    sizes = top["mean_abs_shap"].to_numpy()
+    fills = [DIRECTIONS.get(direction, GREY) for direction in top["direction"]]
+    bars.barh(range(len(top)), sizes, 0.66, color=fills)
+    bars.set_xlim(0, 1.22 * sizes.max() or 1)
+    bars.locator_params(axis="x", nbins=4)
+    for axes, label in ((swarm, "SHAP value (log hazard)"), (bars, "Mean absolute SHAP value")):
+        axes.set(ylim=(len(top) - 0.5, -0.5), yticks=[], xlabel=label)
+        axes.spines["left"].set_visible(False)
+    ends = sheet.place_of(bars, np.c_[sizes, range(len(top))])
+    for at, (hpc, (end, row)) in enumerate(zip(top["hpc"], ends, strict=True)):
+        sheet.text(LEFT + 0.06, row, f"HPC {hpc}")
+        sheet.text(end + 0.05, row, f"{sizes[at]:#.2g}", size=SMALL, colour=MUTED)
+        if at % 2:
+            sheet.box(LEFT, row - _ROW / 2, RIGHT - LEFT, _ROW, BAND)
+    sheet.y += height + BELOW_AXES
+    return sheet.finish()
+
+
+def _swarm(values: pl.DataFrame, hpcs: list[int]) -> tuple[Floats, Floats, Floats]:
+    """Dots in one bin stack to either side of their row in turn, squeezed if they would spill."""
+    shap, clr = pl.col("shap"), pl.col("clr")
+    low, high = clr.quantile(0.05, "linear"), clr.quantile(0.95, "linear")
+    bins = ((shap - shap.min()) / (shap.max() - shap.min()) * _BINS).fill_nan(0).floor()
+    turn = pl.int_range(pl.len()).over("hpc", "bin")
+    dots = (
+        values.with_columns(bin=bins, shade=((clr - low) / (high - low)).over("hpc").fill_nan(0.5))
+        .with_columns(layer=(turn + 1) // 2 * (turn % 2 * 2 - 1))
+        .select(
+            "shap",
+            pl.col("shade").clip(0, 1),
+            y=pl.col("hpc").replace_strict(hpcs, range(len(hpcs)), return_dtype=pl.Float64)
+            + 0.4 * pl.col("layer") / pl.col("layer").max().over("hpc").clip(4),
+        )
+    )
+    return dots["shap"].to_numpy(), dots["y"].to_numpy(), dots["shade"].to_numpy()

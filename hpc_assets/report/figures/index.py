@@ -1,0 +1,85 @@
+"""Which figures each asset has, in the report and in the UI."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from hpc_assets.report.figures import (
+    artefacts,
+    biology,
+    evaluation,
+    fits,
+    flow,
+    gallery,
+    hazard_ratios,
+    horizons,
+    importance,
+    kaplan_meier,
+    maps,
+    robustness,
+    selection,
+    training,
+)
+from hpc_assets.report.results import Drawing, Results
+
+_Lister = Callable[[Results], Iterator[Drawing]]
+
+_MOST_IN_UI = 4
+
+_IN_REPORT: dict[str, _Lister] = {
+    "patient_flow": flow.flow_drawings,
+    "encoder": training.loss_drawings,
+    "artefacts": artefacts.artefact_drawings,
+    "model_selection": selection.selection_drawings,
+    "umap": maps.umap_drawings,
+    "paga": maps.paga_drawings,
+    "hpc_gallery": gallery.gallery_drawings,
+    "hpc_stability": robustness.stability_drawings,
+    "hpc_ownership": robustness.ownership_drawings,
+    "evaluation": evaluation.evaluation_drawings,
+    "kaplan_meier": kaplan_meier.survival_drawings,
+    "hazard_ratios": hazard_ratios.hazard_ratio_drawings,
+    "time_auc": horizons.auc_drawings,
+    "calibration": horizons.calibration_drawings,
+    "arm_interactions": hazard_ratios.interaction_drawings,
+    "shap_values": importance.shap_drawings,
+    "immune_correlations": partial(biology.immune_drawings, with_models=True),
+    "gsea_results": partial(biology.gsea_drawings, with_models=True),
+}
+
+_IN_UI: dict[str, _Lister] = _IN_REPORT | {
+    "resolution_scores": selection.resolution_drawings,
+    "baseline_models": fits.baseline_drawings,
+    "arm_models": fits.arm_drawings,
+    "nested_scores": fits.choice_drawings,
+    # Their steps read no model.
+    "immune_correlations": biology.immune_drawings,
+    "gsea_results": biology.gsea_drawings,
+}
+
+
+def all_drawings(results: Results) -> list[tuple[str, Drawing]]:
+    """The report's figures in order, each with the name of its asset."""
+    taken: set[str] = set()
+    return [
+        (asset, _uniquely_named(drawing, taken))
+        for asset, drawings in _IN_REPORT.items()
+        for drawing in drawings(results)
+    ]
+
+
+def key_drawings(asset: str, results: Results) -> list[Drawing]:
+    """What the UI shows on an asset, from the tables that its step reads or writes."""
+    taken: set[str] = set()
+    drawings = islice(_IN_UI[asset](results), _MOST_IN_UI) if asset in _IN_UI else ()
+    return [_uniquely_named(drawing, taken) for drawing in drawings]
+
+
+def _uniquely_named(drawing: Drawing, taken: set[str]) -> Drawing:
+    """Arms such as `a+b` and `a-b` give one name."""
+    name = drawing.name
+    while name.lower() in taken:
+        name += "_"
+    taken.add(name.lower())
+    return replace(drawing, name=name)

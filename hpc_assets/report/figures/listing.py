@@ -1,0 +1,75 @@
+"""What every list of drawings needs: headings, names of models, and their order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from hpc_assets.report.figures.sheet import Heading
+from hpc_assets.report.results import Drawing, Results
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+KINDS = {
+    "nested": "nested cross-validation",
+    "external": "external validation",
+    "selection": "selection score (optimistic)",
+}
+_MODELS = {"hpc": "HPC model", "clinical": "Clinical baseline", "site": "Site baseline"}
+_ENDPOINTS = {
+    "os": "Overall survival",
+    "dss": "Disease-specific survival",
+    "dfs": "Disease-free survival",
+    "dfi": "Disease-free interval",
+    "pfs": "Progression-free survival",
+    "pfi": "Progression-free interval",
+    "rfs": "Recurrence-free survival",
+}
+
+
+def drawing(
+    results: Results,
+    draw: partial[Figure],
+    *,
+    name: str,
+    title: str,
+    subtitle: str = "",
+    caption: str,
+) -> Drawing:
+    """Gives `draw` its keyword `heading`."""
+    heading = Heading(title, subtitle, results.study.synthetic)
+    return Drawing(re.sub(r"\W+", "_", name), title, caption, partial(draw, heading=heading))
+
+
+def model_name(model: str) -> str:
+    return _MODELS.get(model) or f"HPC model of arm {model.removeprefix('hpc:')}"
+
+
+def endpoint_name(results: Results) -> str:
+    endpoint = results.study.survival.endpoint
+    return _ENDPOINTS.get(endpoint, f"Endpoint '{endpoint}'")
+
+
+def in_order(results: Results, table: pl.DataFrame) -> pl.DataFrame:
+    """The discovery cohort first, and in each cohort the HPC models before the baselines."""
+    order = [pl.col("cohort") != results.study.discovery, pl.col("cohort")]
+    if "model" in table.columns:
+        order += [~pl.col("model").str.starts_with("hpc"), pl.col("model")]
+    return table.sort(order, maintain_order=True)
+
+
+def by_cohort(results: Results, table: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame]]:
+    for rows in in_order(results, table).partition_by("cohort"):
+        yield rows["cohort"][0], rows
+
+
+def by_model(results: Results, table: pl.DataFrame) -> Iterator[tuple[str, str, pl.DataFrame]]:
+    """Cohort, model and rows. The baselines come last, since the UI shows only the first few."""
+    parts = in_order(results, table).partition_by("cohort", "model")
+    for rows in sorted(parts, key=lambda rows: not rows["model"][0].startswith("hpc")):
+        yield rows["cohort"][0], rows["model"][0], rows

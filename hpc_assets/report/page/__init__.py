@@ -1,0 +1,1 @@
+"""The study report as one HTML file."""

@@ -1,0 +1,78 @@
+"""Fills the templates, which hold the wording, with what the other modules work out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from hpc_assets.report.figures.colours import hpc_colour, super_cluster_name
+from hpc_assets.report.page import formats, images, mosaics
+from hpc_assets.report.page.absences import absences
+from hpc_assets.report.page.artefacts import artefact_pass
+from hpc_assets.report.page.biology import gsea_runs, immune_runs
+from hpc_assets.report.page.cards import STABLE_ABOVE, hpc_cards
+from hpc_assets.report.page.flow import study_flow
+from hpc_assets.report.page.methods import values_used
+from hpc_assets.report.page.notes import checks
+from hpc_assets.report.page.survival import survival_tables
+from hpc_assets.report.results import Drawing, Results
+
+PLACED_ASSETS = (
+    *("patient_flow", "encoder", "artefacts", "model_selection", "umap", "paga", "hpc_gallery"),
+    *("hpc_stability", "hpc_ownership", "evaluation", "kaplan_meier", "hazard_ratios", "time_auc"),
+    *("calibration", "arm_interactions", "shap_values", "immune_correlations", "gsea_results"),
+)
+"""The assets whose figures a template asks for. All other figures go under `other`."""
+
+
+class _Figure(NamedTuple):
+    number: int
+    title: str
+    caption: str
+    png: bytes
+
+
+def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]) -> str:
+    """`pictures` has each figure's asset, drawing and PNG, in the order of their numbers."""
+    template = _environment().get_template("report.html")
+    return template.render(
+        study=results.study,
+        rows=lambda table: results.read(table).to_dicts(),
+        mosaic=partial(mosaics.mosaic, results.tiles),
+        figures=_by_place(pictures),
+        used=values_used(results),
+        flow=study_flow(results),
+        artefacts=artefact_pass(results),
+        survival=survival_tables(results),
+        immune=immune_runs(results),
+        gsea=gsea_runs(results),
+        cards=hpc_cards(results),
+        checks=checks(results),
+        absent=absences(results),
+        stable_above=STABLE_ABOVE,
+    )
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("hpc_assets.report.page"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    filters = (*formats.FILTERS, images.jpeg_uri, images.figure_uri, hpc_colour, super_cluster_name)
+    environment.filters |= {each.__name__: each for each in filters}
+    return environment
+
+
+def _by_place(pictures: Sequence[tuple[str, Drawing, bytes]]) -> dict[str, list[_Figure]]:
+    places = defaultdict(list)
+    for number, (asset, drawing, png) in enumerate(pictures, 1):
+        place = asset if asset in PLACED_ASSETS else "other"
+        places[place].append(_Figure(number, drawing.title, drawing.caption, png))
+    return {place: places[place] for place in (*PLACED_ASSETS, "other")}

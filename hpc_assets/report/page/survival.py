@@ -1,0 +1,98 @@
+"""The survival tables in reading order: discovery first, and the HPC model before the others."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from hpc_assets.report.page.frames import Row, by_cohort
+from hpc_assets.report.results import Results
+
+_GROUP = ["cohort", "model"]
+_MODEL_ORDER = (~pl.col("model").str.starts_with("hpc"), pl.col("model"))
+
+
+@dataclass(frozen=True)
+class SurvivalTables:
+    headlines: list[Row]
+    """The HPC model in each cohort, with its `baselines`."""
+    c_indices: list[Row]
+    differences: list[Row]
+    fits: list[Row]
+    """Every final model with its selection score, or the reason that there is none."""
+    nested_choices: list[Row]
+    log_rank: list[Row]
+    multivariable: list[Row]
+    """Each model's `terms`, and its `overall` test of proportional hazards."""
+    auc: list[Row]
+    score_interactions: list[Row]
+    hpc_interactions: list[list[Row]]
+    importance: list[list[Row]]
+
+
+def survival_tables(results: Results) -> SurvivalTables:
+    def read(table: str, *then: str) -> pl.DataFrame:
+        return _in_order(results, results.read(table), *then)
+
+    c_indices = read("evaluation").filter(pl.col("kind") != "selection")
+    differences, interactions = read("c_differences", "baseline"), read("arm_interactions", "p")
+    return SurvivalTables(
+        headlines=_headlines(c_indices, differences),
+        c_indices=c_indices.to_dicts(),
+        differences=differences.to_dicts(),
+        fits=_fits(results),
+        nested_choices=read("nested_choices", "held_out_fold").to_dicts(),
+        log_rank=read("log_rank").to_dicts(),
+        multivariable=_multivariable(read("hazard_ratios"), read("proportional_hazards")),
+        auc=read("time_auc", "horizon_years").to_dicts(),
+        score_interactions=interactions.filter(pl.col("hpc").is_null()).to_dicts(),
+        hpc_interactions=_by_model(interactions.drop_nulls("hpc")),
+        importance=_by_model(read("hpc_importance", "rank")),
+    )
+
+
+def _in_order(results: Results, frame: pl.DataFrame, *then: str) -> pl.DataFrame:
+    return by_cohort(results.study, frame, *_MODEL_ORDER, *then)
+
+
+def _by_model(frame: pl.DataFrame) -> list[list[Row]]:
+    return [part.to_dicts() for part in frame.partition_by(_GROUP)]
+
+
+def _headlines(c_indices: pl.DataFrame, differences: pl.DataFrame) -> list[Row]:
+    leads = differences.filter(model="hpc").select(
+        "cohort", "difference", "low", "high", model="baseline", n_paired="n_patients"
+    )
+    baselines = c_indices.filter(~pl.col("model").str.starts_with("hpc")).join(
+        leads, on=_GROUP, how="left", maintain_order="left"
+    )
+    return [
+        row | {"baselines": baselines.filter(cohort=row["cohort"]).to_dicts()}
+        for row in c_indices.filter(model="hpc").iter_rows(named=True)
+    ]
+
+
+def _fits(results: Results) -> list[Row]:
+    others = pl.concat([results.read("baseline_models"), results.read("arm_models")])
+    hpc = results.read("chosen_model").with_columns(
+        cohort=pl.lit(results.study.discovery), model=pl.lit("hpc")
+    )
+    return _in_order(results, pl.concat([hpc.select(others.columns), others])).to_dicts()
+
+
+def _multivariable(ratios: pl.DataFrame, tests: pl.DataFrame) -> list[Row]:
+    p_of = {row[:3]: row[3] for row in tests[*_GROUP, "covariate", "p"].rows()}
+    return [
+        {
+            "cohort": cohort,
+            "model": model,
+            "kind": part["kind"][0],
+            "terms": [
+                row | {"proportional_p": p_of.get((cohort, model, row["covariate"]))}
+                for row in part.sort(
+                    pl.col("covariate") != "risk_group", "covariate", "level"
+                ).to_dicts()
+            ],
+            "overall": p_of.get((cohort, model, None)),
+        }
+        for (cohort, model), part in ratios.partition_by(_GROUP, as_dict=True).items()
+    ]

@@ -28,7 +28,8 @@ nothing across folds or resolutions. **Start from schema `final`**, which holds 
 cut to fold `all` and the chosen resolution.
 
 ```sh
-hpc sql "SELECT cohort, risk_group, count(*) FROM final.risk_scores GROUP BY ALL"
+hpc sql "SELECT risk_group, count(*) FROM final.risk_scores WHERE model = 'hpc' GROUP BY ALL"
+hpc sql why_high_risk --set patient=SYN-T001
 hpc sql patient_risk --format csv > risk.csv
 ```
 

@@ -37,7 +37,8 @@ def finished_study(tmp_path_factory):
         encoder={"max_steps": 60, "batch_size": 64, "dimensions": 16},
         atlas={"tiles": 500, "neighbours": 10},
         folds={"count": 3},
-        survival={"alpha_count": 8},
+        survival={"alpha_count": 8, "bootstrap_draws": 100},
+        biology={"permutations": 50},
         compute={"workers": 1, "device": "cpu"},
     )
     study.run()
@@ -46,5 +47,11 @@ def finished_study(tmp_path_factory):
 
 @pytest.fixture
 def study(finished_study, tmp_path):
+    """It leaves the report out of its runs, since drawing takes longer than all the rest."""
     shutil.copytree(finished_study.folder, tmp_path / "study")
-    return StudyFolder(tmp_path / "study")
+    return StudyFolder(tmp_path / "study", has_report=False)
+
+
+@pytest.fixture
+def whole_study(study):
+    return StudyFolder(study.folder)

@@ -8,6 +8,7 @@ import polars as pl
 import yaml
 
 from hpc_assets.lake.build import build
+from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.steps import STEPS
@@ -15,8 +16,9 @@ from hpc_assets.study.load import load_study
 
 
 class StudyFolder:
-    def __init__(self, folder):
+    def __init__(self, folder, has_report=True):
         self.folder, self.path = folder, folder / "study.yaml"
+        self.steps = [step for step in STEPS if has_report or step.name != "report"]
 
     def change(self, **sections):
         settings = yaml.safe_load(self.path.read_text()) if self.path.exists() else {}
@@ -29,7 +31,7 @@ class StudyFolder:
         edit(pl.read_csv(path)).write_csv(path)
 
     def open(self):
-        graph = Graph(load_study(self.path), STEPS)
+        graph = Graph(load_study(self.path), self.steps)
         return Lake(graph.study.lake), graph
 
     def run(self, *select, refit=False):
@@ -38,7 +40,10 @@ class StudyFolder:
         addresses = [
             a for s in graph.with_upstream(select or graph.steps) for a in graph.addresses(s)
         ]
-        return {a.asset for a in addresses if build(lake, graph, a, refit).is_new}
+        try:
+            return {a.asset for a in addresses if build(lake, graph, a, refit).is_new}
+        finally:
+            publish(lake, graph)
 
     def hpc(self, *arguments):
         command = [sys.executable, "-m", "hpc_assets", *arguments, "--study", self.path]
@@ -47,6 +52,10 @@ class StudyFolder:
     def sql(self, query, *parameters):
         with duckdb.connect(self.folder / "lake/catalog.duckdb", read_only=True) as db:
             return db.execute(query, parameters).fetchall()
+
+    def frame(self, query, *parameters):
+        with duckdb.connect(self.folder / "lake/catalog.duckdb", read_only=True) as db:
+            return db.execute(query, parameters).df()
 
     def problems(self, check):
         return dict(self.sql("SELECT subject, message FROM problems WHERE check_name = ?", check))

@@ -97,8 +97,10 @@ def run(
 def ui(
     study: StudyOption = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 3000
 ) -> None:
-    """Start Dagster's UI and daemon on 127.0.0.1."""
+    """Start Dagster's UI and daemon on 127.0.0.1, with the report on the next port."""
     from hpc_assets.defs.instance import dagster_home, open_instance
+    from hpc_assets.pipeline.report import PAGE
+    from hpc_assets.report.server import REPORT_URL, serve_beside
 
     lake, _ = _open(study)
     open_instance(lake).dispose()
@@ -106,6 +108,8 @@ def ui(
     os.environ.update(
         HPC_STUDY=str(study_path(study)), DAGSTER_HOME=str(home), DAGSTER_DISABLE_TELEMETRY="1"
     )
+    os.environ[REPORT_URL] = serve_beside(lake.root / PAGE, port + 1)
+    print(f"The report is at {os.environ[REPORT_URL]}", flush=True)
     # Dagster would read a .env or dagster.yaml in the user's folder.
     os.chdir(home)
     command = ["-m", "dagster", "dev", "-m", "hpc_assets.definitions", "-h", "127.0.0.1"]
@@ -117,6 +121,10 @@ def sql(
     query: Annotated[str | None, typer.Argument(metavar="[QUERY-or-NAME]")] = None,
     study: StudyOption = None,
     output: Annotated[Format, typer.Option("--format")] = Format.table,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="The value of $NAME in the query."),
+    ] = None,
 ) -> None:
     """Query the catalog, or run a ready query. Without either, list the ready queries."""
     from hpc_assets.cli.query import list_ready_queries, print_query
@@ -124,7 +132,7 @@ def sql(
     if query is None:
         list_ready_queries()
     else:
-        print_query(*_open(study), query, output.value)
+        print_query(*_open(study), query, output.value, assignments or ())
 
 
 def _open(study: Path | None) -> tuple["Lake", "Graph"]:

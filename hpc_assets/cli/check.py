@@ -17,13 +17,14 @@ from hpc_assets.inputs.reviews import read_artefact_reviews
 from hpc_assets.inputs.rows import file_sha256
 from hpc_assets.inputs.subtypes import read_subtypes
 from hpc_assets.lake.build import StaleInputError, build
+from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS, SLIDES
-from hpc_assets.pipeline.overlap import overlap_problems, shared_patients
-from hpc_assets.pipeline.roster import cohort_clinical, slide_patients
-from hpc_assets.pipeline.training_set import TRAINING_SET
+from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
+from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
+from hpc_assets.pipeline.inputs.roster import cohort_clinical, slide_patients
+from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort, Study
 
@@ -36,6 +37,7 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
             commits.append(build(lake, graph, pin).commit)
         except StudyError as error:
             errors.append(str(error))
+    publish(lake, graph)
 
     slides, patients, outcomes = (
         lake.read(table, [c.tables[table.name] for c in commits if table.name in c.tables])

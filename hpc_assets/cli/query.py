@@ -1,6 +1,7 @@
 """`hpc sql`."""
 
 import difflib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import duckdb
@@ -8,7 +9,7 @@ import duckdb
 from hpc_assets.bundled import SQL
 from hpc_assets.cli.formats import WRITERS
 from hpc_assets.errors import StudyError
-from hpc_assets.lake.catalog import publish, published
+from hpc_assets.lake.catalog import is_served, publish
 from hpc_assets.lake.duck import connect
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
@@ -30,14 +31,17 @@ def list_ready_queries() -> None:
         print(f"{name:<24}{query.summary}")
 
 
-def print_query(lake: Lake, graph: Graph, query: str, output: str) -> None:
+def print_query(
+    lake: Lake, graph: Graph, query: str, output: str, assignments: Sequence[str] = ()
+) -> None:
     if not any(map(lake.head, graph.all_addresses())):
         raise StudyError(f"The lake {lake.root} is empty. Run `hpc check` or `hpc run` first.")
-    if not lake.catalog.exists() or published(lake).root != str(lake.root):
+    if not is_served(lake, graph):
         publish(lake, graph)
     try:
         with connect(lake.catalog, read_only=True) as db:
-            result = db.execute(_text(query))
+            text = _text(query)
+            result = db.execute(text, _parameters(db, text, assignments))
             names = [column[0] for column in result.description]
             batches = iter(lambda: result.fetchmany(2048), [])
             WRITERS[output](names, (row for batch in batches for row in batch))
@@ -59,3 +63,19 @@ def _text(query: str) -> str:
         hint = f"Did you mean '{nearest[0]}'?" if nearest else f"For a table, use 'FROM {name}'."
         raise StudyError(f"There is no ready query '{query}'. {hint} `hpc sql` lists them.")
     return query
+
+
+def _parameters(
+    db: duckdb.DuckDBPyConnection, text: str, assignments: Sequence[str]
+) -> dict[str, str]:
+    given = {
+        name.strip().lower(): value for name, _, value in (a.partition("=") for a in assignments)
+    }
+    wanted = {
+        name.lower() for each in db.extract_statements(text) for name in each.named_parameters
+    }
+    if missing := sorted(wanted - {name for name, value in given.items() if value}):
+        raise StudyError(f"The query needs a value: add `--set {missing[0]}=VALUE`.")
+    if spare := sorted(given.keys() - wanted):
+        raise StudyError(f"The query has no ${spare[0]}. Take `--set {spare[0]}` away.")
+    return given

@@ -10,7 +10,8 @@ from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.evaluation import EVALUATION
+from hpc_assets.pipeline.report import PAGE, REPORT
+from hpc_assets.pipeline.statistics.evaluation import EVALUATION
 from hpc_assets.study.model import Study
 
 
@@ -30,10 +31,12 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
     print_query(lake, graph, "overview", "table")
     if any(EVALUATION.name in c.tables and c.tables[EVALUATION.name].rows for c in commits):
         print()
-        print_query(lake, graph, "c_index", "table")
-        print("A `selection` score chose the model, and so is optimistic.")
+        print_query(lake, graph, "headline", "table")
+        print("`nested` and `external` test a model. `selection` chose it, and so is optimistic.")
     print_problems(lake, commits, most=5)
     print(f"\nThe results are in {lake.catalog}")
+    if any(REPORT.name in commit.tables for commit in commits):
+        print(f"The report is {lake.root / PAGE}")
 
 
 def print_problems(

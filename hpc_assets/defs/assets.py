@@ -8,10 +8,11 @@ from contextlib import contextmanager
 import dagster as dg
 
 from hpc_assets.defs.instance import RUN_LOCK
-from hpc_assets.defs.metadata import check_results, column_schema, describe
+from hpc_assets.defs.metadata import check_results, column_schema, describe, links
 from hpc_assets.defs.partitions import address_of, partitions_of
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import build
+from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
@@ -20,6 +21,7 @@ from hpc_assets.lake.store import Lake
 from hpc_assets.progress import log
 
 REFIT_TAG = "hpc/refit"
+WALK_TAG = "hpc/walk"
 LINEAGE = "lineage"
 
 
@@ -36,7 +38,8 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
         partitions_def=partitions,
         code_version=digest(step.version, settings_of(study, step.settings)),
         metadata={"dagster/column_schema": column_schema(table), "dagster/table_name": table.name}
-        | also,
+        | also
+        | links(study, step),
         check_specs=_check_specs(step, partitions),
         required_resource_keys={RUN_LOCK},
     )
@@ -45,6 +48,9 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
         with reporting_to(context.log):
             lake = Lake(study.lake)
             built = build(lake, graph, address_of(step, context), refit)
+            # New slides show as pending at once. Otherwise a walk publishes after many steps.
+            if WALK_TAG not in context.run.tags or (step.name == "slides" and built.is_new):
+                publish(lake, graph)
         return dg.MaterializeResult(
             data_version=dg.DataVersion(built.commit.data_version),
             metadata=describe(lake, graph, built) | {LINEAGE: lineage(lake, graph, built.commit)},

@@ -1,16 +1,23 @@
 """What the UI shows of a commit. Users' text goes in tables, which are not rendered as Markdown."""
 
+import base64
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import dagster as dg
 
-from hpc_assets.lake.build import Built
+from hpc_assets.lake.build import Built, Snapshot
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake, read_files
+from hpc_assets.pipeline.report import PAGE, REPORT
+from hpc_assets.pipeline.results import render, results_of
+from hpc_assets.report.server import REPORT_URL
+from hpc_assets.study.model import Study
 
 _PREVIEW_ROWS = 8
 _PROBLEMS_SHOWN = 100
@@ -44,7 +51,32 @@ def describe(lake: Lake, graph: Graph, built: Built) -> dict[str, Any]:
         "recomputed": built.is_new,
         "settings": dg.MetadataValue.json(commit.settings),
         **commit.facts,
+        **_plots(lake, graph, commit),
+        **({"report": dg.MetadataValue.path(lake.root / PAGE)} if PAGE in stored.documents else {}),
     }
+
+
+def links(study: Study, step: Step) -> dict[str, dg.MetadataValue[str]]:
+    """A browser follows no `file:` link from a served page, so `hpc ui` serves the report too."""
+    if REPORT not in step.writes:
+        return {}
+    address = os.environ.get(REPORT_URL) or (study.lake / PAGE).as_uri()
+    return {"open_report": dg.MetadataValue.url(address)}
+
+
+def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.MetadataValue[str]]:
+    step = graph.steps[commit.address.asset]
+    if step.group == "inputs":
+        return {}
+    from hpc_assets.report.figures.index import key_drawings
+
+    written = {table: [commit.tables[table.name]] for table in step.writes}
+    parts = Snapshot(lake, graph).inputs(commit.address) | written
+    plots = {}
+    for drawing in key_drawings(step.name, results_of(graph.study, lake, parts)):
+        png = base64.b64encode(render(lake, drawing).png.read_bytes()).decode()
+        plots[f"plot: {drawing.title}"] = dg.MetadataValue.md(f"![](data:image/png;base64,{png})")
+    return plots
 
 
 def check_results(commit: Commit) -> list[dg.AssetCheckResult]:

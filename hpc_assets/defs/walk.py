@@ -1,14 +1,15 @@
 """Materialising a study as a series of Dagster runs, since one run has one partition."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import dagster as dg
 
-from hpc_assets.defs.assets import LINEAGE, REFIT_TAG, as_asset, lineage
+from hpc_assets.defs.assets import LINEAGE, REFIT_TAG, WALK_TAG, as_asset, lineage
 from hpc_assets.defs.instance import RUN_LOCK, run_lock
 from hpc_assets.defs.partitions import partition_key
 from hpc_assets.lake.build import Snapshot, StaleInputError
+from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.step import Step
@@ -29,22 +30,21 @@ def walk(
     restarts_left = _MOST_RESTARTS
     while True:
         try:
-            for addresses in _runs(graph, steps):
-                if due := _due(instance, lake, graph, addresses):
-                    names = _materialise(instance, lake, assets, due, refit)
-                    computed += (address for address in due if address.asset in names)
-                    refit = refit and not any(graph.steps[a.asset].runs_on_refit for a in due)
+            for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
+                try:
+                    for addresses in zip(*map(graph.addresses, neighbours), strict=True):
+                        if due := _due(instance, lake, graph, addresses):
+                            names = _materialise(instance, lake, assets, due, refit)
+                            computed += (address for address in due if address.asset in names)
+                            refit &= not any(graph.steps[a.asset].runs_on_refit for a in due)
+                finally:
+                    publish(lake, graph)
             return list(dict.fromkeys(computed))
         except StaleInputError:
             if not restarts_left:
                 raise
             restarts_left -= 1
             log.info("Another command has changed the inputs. Catching up.")
-
-
-def _runs(graph: Graph, steps: Sequence[Step]) -> Iterator[Sequence[Address]]:
-    for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
-        yield from zip(*map(graph.addresses, neighbours), strict=True)
 
 
 def _due(
@@ -86,7 +86,8 @@ def _materialise(
             instance=instance,
             resources={RUN_LOCK: run_lock(lake.root)},
             run_config=_QUIET,
-            tags={"assets": ", ".join(names)} | ({REFIT_TAG: "true"} if refit else {}),
+            tags={"assets": ", ".join(names), WALK_TAG: "true"}
+            | ({REFIT_TAG: "true"} if refit else {}),
         )
     except dg.Failure as failure:
         raise (failure.__cause__ or failure) from None

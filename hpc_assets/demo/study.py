@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hpc_assets.demo.artefacts import spoil
+from hpc_assets.demo.omics import write_omics
 from hpc_assets.demo.patients import Patient, draw_patients
 from hpc_assets.demo.section import draw_section, stain
 from hpc_assets.demo.slide_file import write_slide
 from hpc_assets.demo.textures import Dyes, draw_sheets
 from hpc_assets.progress import progress
+from hpc_assets.slides.stain import Pixels
 
 _MPP = 1.0
 # The small preset's tile, 64 px at 2 um/px, in slide pixels.
@@ -30,11 +33,13 @@ _ARMS = {"hospital": ("",), "trial": ("control", "control", "treated", "treated"
 
 _STUDY = """\
 # A synthetic study: every slide is drawn and every patient invented.
-# Stroma raises the hazard and lymphocytes lower it. truth.csv holds the planted values.
+# Stroma raises the hazard and lymphocytes lower it, in both arms alike. truth.csv holds the
+# planted values. Each tissue has a gene set and an immune score, and some slides have artefacts.
 
 synthetic: true
 preset: small # 64 px tiles at 2 um/px, and a network that trains on a CPU
 seed: {seed}
+gene_sets: gene_sets.gmt
 
 discovery: hospital # the cohort that the models are fitted on
 cohorts:
@@ -42,7 +47,9 @@ cohorts:
     slides: hospital/slides
     manifest: hospital/manifest.csv
     clinical: hospital/clinical.csv
-  trial: # scored and evaluated, never fitted on
+    expression: hospital/expression.tsv
+    immune: hospital/immune.csv
+  trial: # scored and evaluated; only its treated arm's own model is fitted on it
     slides: trial/slides
     manifest: trial/manifest.csv
     clinical: trial/clinical.csv
@@ -50,7 +57,7 @@ cohorts:
 # Less than the preset's, since drawn tissue is easy to learn and the slides are small.
 encoder: {{max_steps: 600}}
 atlas: {{tiles: 4000, resolutions: [0.4, 1.0]}}
-survival: {{min_tiles: {min_tiles}}}
+survival: {{min_tiles: {min_tiles}, separate_arms: [[treated]], horizons_years: [1, 3]}}
 """
 
 
@@ -71,7 +78,8 @@ def write_demo(folder: Path, patients: int = 60, grid: int = 12, seed: int = 0) 
     """
     study = folder / "study.yaml"
     study.unlink(missing_ok=True)
-    *cohort_rngs, sheet_rng, slide_rng = np.random.default_rng(seed).spawn(len(_SITES) + 2)
+    rngs = np.random.default_rng(seed).spawn(len(_SITES) + 4)
+    *cohort_rngs, sheet_rng, slide_rng, fault_rng, omics_rng = rngs
     cases = []
     for cohort, rng in zip(_SITES, cohort_rngs, strict=True):
         members = [
@@ -81,9 +89,13 @@ def write_demo(folder: Path, patients: int = 60, grid: int = 12, seed: int = 0) 
         _write_tables(folder / cohort, members)
         cases += members
     _write_csv(folder / "truth.csv", [_truth(case) for case in cases])
+    hospital = {case.patient_id: case.patient for case in cases if case.cohort == "hospital"}
+    write_omics(folder / "hospital", folder / "gene_sets.gmt", hospital, omics_rng)
     sheets = draw_sheets(sheet_rng)
     for case in progress(cases, len(cases), "Drawing synthetic patients' slides"):
-        _write_slides(folder / case.cohort / "slides", case, sheets, grid, slide_rng)
+        for slide_id in case.slide_ids:
+            rgb = spoil(fault_rng, _draw_slide(case, sheets, grid, slide_rng))
+            write_slide(folder / case.cohort / "slides" / f"{slide_id}.svs", rgb, _MPP)
     study.write_text(_STUDY.format(seed=seed, min_tiles=max(1, grid**2 // 4)), encoding="utf-8")
     return study
 
@@ -95,13 +107,10 @@ def _enrol(cohort: str, index: int, patient: Patient) -> _Case:
     return _Case(cohort, patient_id, [f"{patient_id}-{b}" for b in blocks], site, arm, patient)
 
 
-def _write_slides(
-    folder: Path, case: _Case, sheets: Sequence[Dyes], grid: int, rng: np.random.Generator
-) -> None:
-    for slide_id in case.slide_ids:
-        section = draw_section(rng, sheets, list(case.patient.shares.values()), grid * _TILE_PX)
-        haematoxylin, eosin = _STAINS[case.site] * rng.normal(1, 0.03, 2)
-        write_slide(folder / f"{slide_id}.svs", stain(section, (haematoxylin, eosin)), _MPP)
+def _draw_slide(case: _Case, sheets: Sequence[Dyes], grid: int, rng: np.random.Generator) -> Pixels:
+    section = draw_section(rng, sheets, list(case.patient.shares.values()), grid * _TILE_PX)
+    haematoxylin, eosin = _STAINS[case.site] * rng.normal(1, 0.03, 2)
+    return stain(section, (haematoxylin, eosin))
 
 
 def _write_tables(folder: Path, cases: Sequence[_Case]) -> None:

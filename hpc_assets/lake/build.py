@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from hpc_assets.errors import StudyError
-from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import NOTES, Address, Commit, Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
@@ -85,11 +84,12 @@ class Snapshot:
 
 
 def build(lake: Lake, graph: Graph, address: Address, refit: bool = False) -> Built:
-    """Bring one partition up to date. Nothing is committed unless the whole step succeeds."""
+    """Bring one partition up to date. Nothing is committed unless the whole step succeeds.
+
+    The catalog shows it after the next `publish`.
+    """
     with lake.lock(graph.steps[address.asset].lock or str(address)):
-        built = _reuse_or_compute(lake, graph, address, refit)
-    publish(lake, graph)
-    return built
+        return _reuse_or_compute(lake, graph, address, refit)
 
 
 def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -> Built:

@@ -24,12 +24,19 @@ _STORAGE_VERSION = "v1.0.0"
 
 class Published(BaseModel):
     root: str = ""
+    tables: list[str] = []
     fingerprint: str = ""
     commits: dict[str, Commit] = {}
 
 
 def published(lake: Lake) -> Published:
     return read_record(lake.root / "published.json", Published) or Published()
+
+
+def is_served(lake: Lake, graph: Graph) -> bool:
+    """False once the lake has moved, or this version has tables that its catalog lacks."""
+    last = published(lake)
+    return lake.catalog.exists() and (last.root, last.tables) == (str(lake.root), _names(graph))
 
 
 def is_in_final(step: Step, table: Table) -> bool:
@@ -53,8 +60,14 @@ def publish(lake: Lake, graph: Graph) -> None:
         # A client's log of writes to the old file must not be replayed onto the new one.
         Path(f"{lake.catalog}.wal").unlink(missing_ok=True)
         write_atomically(lake.catalog, content)
-        record = Published(root=str(lake.root), fingerprint=fingerprint, commits=served)
+        record = Published(
+            root=str(lake.root), tables=_names(graph), fingerprint=fingerprint, commits=served
+        )
         write_atomically(lake.root / "published.json", record.model_dump_json())
+
+
+def _names(graph: Graph) -> list[str]:
+    return sorted(table.name for table in graph.writer)
 
 
 def _documents(commits: Mapping[str, Commit]) -> dict[str, str]:

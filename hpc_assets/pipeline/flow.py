@@ -5,12 +5,12 @@ import polars as pl
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.compositions import HPC_COMPOSITIONS
-from hpc_assets.pipeline.intake import OUTCOMES, PATIENTS, SLIDES
-from hpc_assets.pipeline.overlap import shared_patients
-from hpc_assets.pipeline.tiles import SLIDE_TILING
-from hpc_assets.pipeline.training_set import TRAINING_SET, follow_up
-from hpc_assets.pipeline.validation import VALIDATION_SCORES
+from hpc_assets.pipeline.hpcs.compositions import HPC_COMPOSITIONS
+from hpc_assets.pipeline.images.tiles import SLIDE_TILING
+from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
+from hpc_assets.pipeline.inputs.overlap import shared_patients
+from hpc_assets.pipeline.inputs.training_set import TRAINING_SET, follow_up
+from hpc_assets.pipeline.statistics.validation import VALIDATION_SCORES
 
 _KEY = ("cohort", "patient_id")
 

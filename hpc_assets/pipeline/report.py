@@ -5,32 +5,22 @@ from pathlib import Path
 
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
-from hpc_assets.pipeline import (
+from hpc_assets.pipeline import flow
+from hpc_assets.pipeline.hpcs import (
     artefact_filter,
     artefacts,
     atlas,
-    biology,
-    cox,
-    evaluation,
-    explanation,
-    flow,
-    folds,
-    further_models,
     gallery,
-    horizons,
-    intake,
-    interactions,
     maps,
-    nested,
-    omics,
     resolution,
-    risk_groups,
     robustness,
-    tiles,
-    training_set,
 )
-from hpc_assets.pipeline.encoder import ENCODER
+from hpc_assets.pipeline.images import tiles
+from hpc_assets.pipeline.images.encoder import ENCODER
+from hpc_assets.pipeline.inputs import folds, intake, omics, training_set
+from hpc_assets.pipeline.models import cox, explanation, further_models, nested
 from hpc_assets.pipeline.results import LOOK_VERSION, render, results_of
+from hpc_assets.pipeline.statistics import biology, evaluation, horizons, interactions, risk_groups
 from hpc_assets.progress import progress
 
 PAGE = "report/index.html"
@@ -70,7 +60,7 @@ REPORT = Table(
     ),
     only_fold="all",
     reads_notes=True,
-    settings=("preset", "maps.top_hpcs", "biology.immune_q", "biology.gsea_q"),
+    settings=("preset", "named_inputs", "maps.top_hpcs", "biology.immune_q", "biology.gsea_q"),
     version=LOOK_VERSION,
 )
 def report(work: Work) -> None:
@@ -81,7 +71,8 @@ def report(work: Work) -> None:
     results = results_of(work.study, work.lake, work.inputs, work.upstream)
     drawings = all_drawings(results)
     documents: dict[str, Path] = {}
-    rows, pictures = [], []
+    rows: list[tuple[object, ...]] = []
+    pictures = []
     for asset, drawing in progress(drawings, len(drawings), "Drawing figures"):
         files = render(work.lake, drawing)
         stem = _free_stem(drawing.name, documents)

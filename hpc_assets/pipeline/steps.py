@@ -1,40 +1,41 @@
 """Every step, in running order. Neighbours with the same partitions share a Dagster run."""
 
-from hpc_assets.pipeline.arm_inputs import arm_compositions, arm_tiling, training_arms
-from hpc_assets.pipeline.artefact_filter import tile_artefacts, training_tile_artefacts
-from hpc_assets.pipeline.artefacts import artefact_clusters, artefact_reviews, artefacts
-from hpc_assets.pipeline.atlas import atlas, tile_hpcs
-from hpc_assets.pipeline.biology import gsea_results, immune_correlations
-from hpc_assets.pipeline.compositions import hpc_compositions, training_compositions
-from hpc_assets.pipeline.covariates import training_covariates
-from hpc_assets.pipeline.cox import cox_model, model_selection
-from hpc_assets.pipeline.embeddings import embeddings, training_embeddings
-from hpc_assets.pipeline.encoder import encoder
-from hpc_assets.pipeline.evaluation import evaluation
-from hpc_assets.pipeline.explanation import shap_values
 from hpc_assets.pipeline.flow import patient_flow
-from hpc_assets.pipeline.folds import folds
-from hpc_assets.pipeline.further_models import arm_models, baseline_models
-from hpc_assets.pipeline.gallery import hpc_gallery
-from hpc_assets.pipeline.horizons import calibration, time_auc
-from hpc_assets.pipeline.intake import cohorts, covariates, outcomes, patients, slides
-from hpc_assets.pipeline.interactions import arm_interactions
-from hpc_assets.pipeline.maps import paga, umap
-from hpc_assets.pipeline.nested import nested_scores
-from hpc_assets.pipeline.omics import (
+from hpc_assets.pipeline.hpcs.artefact_filter import tile_artefacts, training_tile_artefacts
+from hpc_assets.pipeline.hpcs.artefacts import artefact_clusters, artefact_reviews, artefacts
+from hpc_assets.pipeline.hpcs.atlas import atlas, tile_hpcs
+from hpc_assets.pipeline.hpcs.compositions import hpc_compositions, training_compositions
+from hpc_assets.pipeline.hpcs.gallery import hpc_gallery
+from hpc_assets.pipeline.hpcs.maps import paga, umap
+from hpc_assets.pipeline.hpcs.resolution import resolution_scores
+from hpc_assets.pipeline.hpcs.robustness import hpc_ownership, hpc_stability
+from hpc_assets.pipeline.images.embeddings import embeddings, training_embeddings
+from hpc_assets.pipeline.images.encoder import encoder
+from hpc_assets.pipeline.images.tiles import tiles, training_tiles
+from hpc_assets.pipeline.inputs.covariates import training_covariates
+from hpc_assets.pipeline.inputs.folds import folds
+from hpc_assets.pipeline.inputs.intake import cohorts, covariates, outcomes, patients, slides
+from hpc_assets.pipeline.inputs.omics import (
     expression,
     gene_sets,
     immune_features,
     omics_files,
     subtype_labels,
 )
-from hpc_assets.pipeline.resolution import resolution_scores
-from hpc_assets.pipeline.risk import risk_scores
-from hpc_assets.pipeline.risk_groups import hazard_ratios, kaplan_meier
-from hpc_assets.pipeline.robustness import hpc_ownership, hpc_stability
-from hpc_assets.pipeline.tiles import tiles, training_tiles
-from hpc_assets.pipeline.training_set import training_set
-from hpc_assets.pipeline.validation import validation_scores
+from hpc_assets.pipeline.inputs.training_set import training_set
+from hpc_assets.pipeline.models.arm_inputs import arm_compositions, arm_tiling, training_arms
+from hpc_assets.pipeline.models.cox import cox_model, model_selection
+from hpc_assets.pipeline.models.explanation import shap_values
+from hpc_assets.pipeline.models.further_models import arm_models, baseline_models
+from hpc_assets.pipeline.models.nested import nested_scores
+from hpc_assets.pipeline.models.risk import risk_scores
+from hpc_assets.pipeline.report import report
+from hpc_assets.pipeline.statistics.biology import gsea_results, immune_correlations
+from hpc_assets.pipeline.statistics.evaluation import evaluation
+from hpc_assets.pipeline.statistics.horizons import calibration, time_auc
+from hpc_assets.pipeline.statistics.interactions import arm_interactions
+from hpc_assets.pipeline.statistics.risk_groups import hazard_ratios, kaplan_meier
+from hpc_assets.pipeline.statistics.validation import validation_scores
 
 STEPS = (
     cohorts,
@@ -90,4 +91,5 @@ STEPS = (
     arm_interactions,
     shap_values,
     patient_flow,
+    report,
 )

@@ -150,6 +150,17 @@ class Study(Section):
     def fold_names(self) -> list[str]:
         return [*map(str, range(self.folds.count)), "all"]
 
+    @property
+    def named_inputs(self) -> list[str]:
+        """Which inputs there are, without the paths, which change when a study moves."""
+        keys = [
+            f"{name}.{key}"
+            for name, cohort in self.cohorts.items()
+            for key, value in cohort
+            if value
+        ]
+        return [*keys, *self.unused_keys(), Path(self.gene_sets or "").name]
+
     def unused_keys(self) -> list[str]:
         """Keys that are set, for analyses that this version does not have."""
         given: dict[str, object] = {"subtyping": self.subtyping}

@@ -4,6 +4,7 @@
 preset: paper # the paper's values, which need a GPU; `small` suits a laptop's CPU
 lake: lake # all results go here
 seed: 0
+# gene_sets: hallmark.gmt # or an Enrichr library to download, such as MSigDB_Hallmark_2020
 
 discovery: main # the cohort that the models are fitted on
 cohorts:
@@ -13,7 +14,9 @@ cohorts:
     # manifest: slides.csv # slide_id, patient_id; optional site, mpp
     # Without a clinical table, the study stops at HPC compositions.
     # clinical: clinical.csv # patient_id, os_days or os_months, os_event; optional age, sex, stage, arm, site
-  # trial: # further cohorts are scored and evaluated, never fitted on
+    # expression: rna.tsv # genes by patients, either way round; needs gene_sets
+    # immune: immune.csv # any numeric features by patients, either way round
+  # trial: # further cohorts are scored and evaluated; only separate_arms are fitted on
   #   slides: trial/slides
   #   clinical: {path: trial/outcomes.xlsx, columns: {patient_id: Subject, os_event: Died}}
 
@@ -21,5 +24,10 @@ cohorts:
 # tiling: {tile_px: 224, mpp: 1.0, stain: tile} # stain: tile, slide or none
 # encoder: {epochs: 60}
 # atlas: {resolutions: [0.4, 0.7, 1.0, 1.5, 2.5, 3.0]}
-# survival: {endpoint: os, min_tiles: 100, validation_arms: [control]}
+# folds: {count: 5, by: patient} # or by: site
+# survival:
+#   endpoint: os
+#   covariates: [age, sex, stage] # add any clinical column
+#   validation_arms: [control]
+#   separate_arms: [[treated]]
 # compute: {workers: 8, device: auto}

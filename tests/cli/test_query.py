@@ -7,11 +7,13 @@ from hpc_assets.cli.query import print_query, ready_queries
 from hpc_assets.errors import StudyError
 from tests.study_folder import StudyFolder
 
+ASSIGNMENTS = {"why_high_risk": ["patient=syn-t001"], "hpc_pathways": ["hpc=0"]}
+
 
 @pytest.fixture
 def ask(finished_study, capsys):
-    def ask(query, output="json", study=finished_study):
-        print_query(*study.open(), query, output)
+    def ask(query, output="json", study=finished_study, assignments=()):
+        print_query(*study.open(), query, output, assignments or ASSIGNMENTS.get(query, ()))
         text = capsys.readouterr().out
         return json.loads(text) if output == "json" else text
 
@@ -31,6 +33,28 @@ def test_patient_risk_has_one_row_for_each_patient(ask):
     rows = ask("patient_risk")
     assert len(rows) == len({row["patient_id"] for row in rows}) == 48
     assert all(row["time_days"] is not None for row in rows)
+
+
+def test_a_patients_contributions_sum_to_their_score(ask):
+    rows = [row for row in ask("why_high_risk") if row["model"] == "hpc"]
+    assert {row["patient_id"] for row in rows} == {"SYN-T001"}
+    assert sum(row["shap"] for row in rows) == pytest.approx(rows[0]["log_hazard"])
+    assert sum(row["fraction"] for row in rows) == pytest.approx(1)
+
+
+def test_cohorts_are_compared_by_their_standardised_difference(ask, finished_study):
+    clr = finished_study.frame("FROM final.hpc_compositions WHERE hpc = 0").groupby("cohort").clr
+    expected = (clr.mean()["trial"] - clr.mean()["hospital"]) / clr.var().mean() ** 0.5
+    (row,) = (row for row in ask("compare_cohorts") if row["hpc"] == 0)
+    assert row["shift_sd"] == pytest.approx(expected)
+
+
+def test_a_value_is_bound_as_text_and_must_be_asked_for(ask):
+    assert ask("SELECT $a AS a", assignments=["a=x' OR 1=1"]) == [{"a": "x' OR 1=1"}]
+    with pytest.raises(StudyError, match="--set a=VALUE"):
+        ask("SELECT $a")
+    with pytest.raises(StudyError, match=r"no \$b"):
+        ask("overview", assignments=["b=1"])
 
 
 def test_json_is_strict_and_keeps_types(ask):

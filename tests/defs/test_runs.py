@@ -10,6 +10,12 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import Address
 from hpc_assets.pipeline.steps import STEPS
 
+PLOTTED = (
+    *("artefacts", "resolution_scores", "model_selection", "umap", "paga", "hpc_gallery"),
+    *("hpc_stability", "hpc_ownership", "evaluation", "kaplan_meier", "hazard_ratios", "time_auc"),
+    *("calibration", "arm_interactions", "shap_values", "patient_flow"),
+)
+
 
 @pytest.fixture
 def instance(study):
@@ -21,18 +27,27 @@ def latest(instance, name):
     return instance.get_latest_materialization_event(dg.AssetKey(name)).asset_materialization
 
 
-def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(study, instance):
+def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(whole_study, instance):
+    study = whole_study
     lake, graph = study.open()
     job = definitions(study.path).resolve_job_def("study")
     assert job.execute_in_process(instance=instance).success
     assert len(instance.get_materialized_partitions(dg.AssetKey("risk_scores"))) == 8
 
     scores = latest(instance, "risk_scores")
-    assert scores.metadata["dagster/row_count"].value == 8 * 24
-    assert scores.metadata["dagster/partition_row_count"].value == 24
+    assert scores.metadata["dagster/row_count"].value == len(study.sql("FROM risk_scores"))
+    assert scores.metadata["dagster/partition_row_count"].value == 3 * 24
     assert scores.metadata["preview"].records[0].data["patient_id"] == "SYN-T001"
     head = lake.head(Address("risk_scores", "trial", "all"))
     assert scores.tags["dagster/data_version"] == head.data_version
+
+    for name in PLOTTED:
+        plots = [v.value for k, v in latest(instance, name).metadata.items() if "plot: " in k]
+        assert plots, name
+        assert all(plot.startswith("![](data:image/png;base64,iVBOR") for plot in plots)
+    assert latest(instance, "report").metadata["report"].value == str(
+        lake.root / "report/index.html"
+    )
 
     runs = instance.get_runs_count()
     assert walk(instance, lake, graph, STEPS, refit=False) == []

@@ -58,7 +58,10 @@ def test_one_seed_gives_the_same_bytes_and_another_does_not(folder, tmp_path):
     first = contents(folder)
     assert contents(write_demo(tmp_path, patients=4, grid=4).parent) == first
     other = contents(write_demo(tmp_path, patients=4, grid=4, seed=1).parent)
-    assert {path.name for path in first if first[path] == other[path]} == {"manifest.csv"}
+    assert {path.name for path in first if first[path] == other[path]} == {
+        "manifest.csv",
+        "gene_sets.gmt",
+    }
 
 
 def test_an_interrupted_demo_has_no_study_file(tmp_path, monkeypatch):

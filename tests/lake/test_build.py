@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpc_assets.errors import StudyError
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.lake.build import build
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.schema import SchemaError
@@ -75,3 +75,25 @@ def test_a_damaged_manifest_is_named(tmp_path):
     (tmp_path / "heads/total.json").write_text("{")
     with pytest.raises(StudyError, match=r"total\.json is damaged"):
         run_toy(tmp_path, 1)
+
+
+def test_a_step_that_reads_notes_is_redone_when_only_a_problem_above_it_changes(tmp_path):
+    def with_warning(work):
+        number.compute(work)
+        if (text := (tmp_path / "input.txt").read_text()).startswith("-"):
+            work.report("sign", Problem("input", text))
+
+    def write_page(work):
+        total.compute(work)
+        messages = [p.message for c in work.upstream for p in c.problems.get("sign", ())]
+        name = f"page/{len(messages)}.txt"
+        work.attach(TOTAL, {name: work.lake.keep(" ".join(messages).encode(), ".txt")})
+
+    first = replace(number, checks={"sign": "It is positive."})(with_warning)
+    steps = (first, doubled, replace(total, reads_notes=True)(write_page))
+    run_toy(tmp_path, 1, steps=steps)
+    assert run_toy(tmp_path, -1, steps=steps) == ALL
+    assert {path.name: path.read_text() for path in tmp_path.glob("page/*")} == {"2.txt": "-1 -1"}
+    (tmp_path / "page/2.txt").unlink()
+    assert run_toy(tmp_path, -1, steps=steps) == set()
+    assert (tmp_path / "page/2.txt").exists()

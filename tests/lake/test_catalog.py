@@ -11,10 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpc_assets.lake.build import build
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address
-from tests.lake.toy import open_toy, run_toy
+from tests.lake.toy import build_and_publish, open_toy, run_toy
 
 
 def query(root, text):
@@ -90,7 +89,7 @@ def test_any_order_of_partial_runs_serves_tables_that_agree(runs):
         for value, cohort, depth in runs:
             (root / "input.txt").write_text(str(value))
             for asset in ("number", "doubled")[:depth]:
-                build(*open_toy(root), Address(asset, cohort))
+                build_and_publish(*open_toy(root), Address(asset, cohort))
             if depth == 3:
                 run_toy(root, value)
             numbers, doubled, total = sums(root)

@@ -3,6 +3,7 @@
 import polars as pl
 
 from hpc_assets.lake.build import build
+from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step
@@ -48,4 +49,10 @@ def run_toy(root, value, upto="total", **options):
     lake, graph = open_toy(root, **options)
     (root / "input.txt").write_text(str(value))
     addresses = [a for step in graph.with_upstream([upto]) for a in graph.addresses(step)]
-    return {a.asset for a in addresses if build(lake, graph, a).is_new}
+    return {a.asset for a in addresses if build_and_publish(lake, graph, a).is_new}
+
+
+def build_and_publish(lake, graph, address):
+    built = build(lake, graph, address)
+    publish(lake, graph)
+    return built

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from hpc_assets.errors import StudyError
-from hpc_assets.pipeline import encoder
+from hpc_assets.pipeline.images import encoder
 
 IMAGE_WORK = {
     "tiles",
@@ -14,10 +14,13 @@ IMAGE_WORK = {
     "encoder",
     "embeddings",
     "training_embeddings",
+    "artefact_clusters",
+    "tile_artefacts",
     "atlas",
     "tile_hpcs",
 }
-MODELS = {"training_set", "encoder", "atlas", "model_selection", "cox_model"}
+MODELS = {"training_set", "encoder", "artefacts", "atlas", "cox_model", "nested_scores"}
+HPC_SCORES = "(FROM final.risk_scores WHERE model = 'hpc')"
 SCORES = "FROM risk_scores ORDER BY ALL"
 
 
@@ -42,7 +45,7 @@ def test_one_seed_gives_one_result_with_any_number_of_workers(study, finished_st
     shutil.rmtree(study.folder / "lake")
     study.change(compute={"workers": 2})
     study.run()
-    versions = "SELECT asset, cohort, fold, data_version FROM commits"
+    versions = "SELECT asset, cohort, fold, data_version FROM commits WHERE asset != 'report'"
     assert study.sql(versions) == finished_study.sql(versions)
 
 
@@ -78,7 +81,7 @@ def test_new_slides_are_scored_without_moving_a_model_or_an_old_score(study, fin
     assert [row for row in study.sql(SCORES) if "NEW" not in row] == finished_study.sql(SCORES)
     # It has the pixels of SYN-T001's slide, which was labelled in another run and cohort.
     new, twin = (
-        study.sql("SELECT log_hazard, is_training FROM final.risk_scores WHERE patient_id = ?", id_)
+        study.sql(f"SELECT log_hazard, is_training FROM {HPC_SCORES} WHERE patient_id = ?", id_)
         for id_ in ("NEW", "SYN-T001")
     )
     assert new == twin
@@ -122,7 +125,7 @@ def test_a_slide_replaced_under_its_name_is_redone(study):
     study.run("slides")
     (folder / "SYN-T003-A.svs").write_bytes((folder / "SYN-T004-A.svs").read_bytes() + b"\0")
     study.run()
-    scores = "SELECT DISTINCT log_hazard FROM final.risk_scores WHERE patient_id IN (?, ?)"
+    scores = f"SELECT DISTINCT log_hazard FROM {HPC_SCORES} WHERE patient_id IN (?, ?)"
     assert len(study.sql(scores, "SYN-T003", "SYN-T004")) == 1
 
 

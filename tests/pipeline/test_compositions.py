@@ -9,8 +9,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy.stats import gmean
 
 from hpc_assets.lake.duck import run_file
-from hpc_assets.pipeline.atlas import ATLAS, TILE_HPCS
-from hpc_assets.pipeline.intake import SLIDES
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS
+from hpc_assets.pipeline.inputs.intake import SLIDES
 
 
 def compose(counts, min_tiles):

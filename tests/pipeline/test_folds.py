@@ -1,7 +1,7 @@
 import shutil
 
 from hpc_assets.lake.commit import Address
-from hpc_assets.pipeline.folds import FOLDS
+from hpc_assets.pipeline.inputs.folds import FOLDS
 
 
 def dealt(study):

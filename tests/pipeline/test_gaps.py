@@ -8,8 +8,9 @@ import pytest
 
 from hpc_assets.demo.slide_file import write_slide
 from hpc_assets.errors import StudyError
-from hpc_assets.pipeline import packing
+from hpc_assets.pipeline.images import packing
 from hpc_assets.workers import Lost
+from tests.study_folder import StudyFolder
 
 
 def crash_on_all(work, label, function, jobs):
@@ -59,9 +60,9 @@ def test_every_bad_slide_has_a_status_and_a_reason(study):
         wanted, cause = expected[slide_id]
         assert status == wanted
         assert cause in reason if cause else reason is None
-    assert study.sql("SELECT patient_id FROM final.risk_scores WHERE cohort = 'extra'") == [
-        (odd_name,)
-    ]
+    assert study.sql(
+        "SELECT patient_id FROM final.risk_scores WHERE cohort = 'extra' AND model = 'hpc'"
+    ) == [(odd_name,)]
     assert "Fewer than 9 tiles" in study.problems("patients_have_enough_tiles")["biopsy"]
 
 
@@ -84,29 +85,44 @@ def test_patients_without_an_outcome_get_a_fold_and_a_score(study):
     study.run(refit=True)
     unseen = (
         "SELECT patient_id FROM final.risk_scores JOIN folds USING (patient_id) "
-        "WHERE NOT is_training"
+        "WHERE NOT is_training AND model = 'hpc'"
     )
     assert sorted(study.sql(unseen)) == [("SYN-H001",), ("SYN-H002",)]
 
 
-def test_without_outcomes_the_study_ends_at_compositions(study):
+def test_without_outcomes_the_scores_choose_a_resolution_and_the_study_gets_its_hpcs(whole_study):
+    study = whole_study
     study.change(
-        cohorts={"hospital": {"slides": "hospital/slides", "manifest": "hospital/manifest.csv"}}
+        cohorts={"hospital": {"slides": "hospital/slides", "manifest": "hospital/manifest.csv"}},
+        survival={"separate_arms": []},
     )
     study.run(refit=True)
     assert study.sql("FROM risk_scores") == study.sql("FROM evaluation") == []
+    knees = sorted(
+        resolution for (resolution,) in study.sql("SELECT resolution FROM resolution_knees")
+    )
     assert study.sql(
         "SELECT count(DISTINCT patient_id), max(resolution) FROM final.hpc_compositions"
-    ) == [(48, 1.0)]
+    ) == [(48, knees[1])]
     assert "clinical table" in study.problems("has_enough_events")["hospital"]
+    assert "clinical table" in (study.folder / "lake/report/index.html").read_text()
+
+    other = 0.4 if knees[1] == 1 else 1.0
+    study.change(atlas={"default_resolution": other})
+    study = StudyFolder(study.folder, has_report=False)
+    study.run()
+    assert study.sql("SELECT DISTINCT resolution FROM final.hpc_compositions") == [(other,)]
 
 
-def test_too_few_events_give_no_model(study):
+def test_too_few_events_give_no_model_and_the_other_analyses_run(study):
     few = (pl.int_range(pl.len()) < 4).cast(int)
     study.edit_table("hospital/clinical.csv", lambda table: table.with_columns(os_event=few))
     study.run(refit=True)
-    assert study.sql("FROM cox_model") == []
+    assert study.sql("FROM cox_model") == study.sql("FROM baseline_terms") == []
     assert "have 4 events" in study.problems("has_enough_events")["hospital"]
+    assert "have 4 events" in study.problems("baselines_are_whole")["clinical in hospital"]
+    assert study.sql("SELECT DISTINCT model FROM risk_scores") == [("hpc:treated",)]
+    assert study.sql("FROM gsea_results") != []
 
 
 def test_an_unmounted_slide_folder_is_an_error_and_nothing_is_lost(study, finished_study):

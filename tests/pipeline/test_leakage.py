@@ -5,7 +5,11 @@ import shutil
 import polars as pl
 
 COEFFICIENTS = "SELECT hpc, beta, mean, sd FROM cox_model WHERE fold = ? ORDER BY hpc"
-EXTERNAL = "SELECT n_patients FROM evaluation WHERE kind = 'external'"
+EXTERNAL = "SELECT n_patients FROM evaluation WHERE kind = 'external' AND model = 'hpc'"
+NESTED = (
+    "SELECT model, patient_id, log_hazard, risk_group FROM nested_scores "
+    "WHERE cohort = ? AND held_out_fold = ? ORDER BY ALL"
+)
 
 
 def test_shuffling_a_folds_outcomes_leaves_its_coefficients_unchanged(study):
@@ -25,9 +29,30 @@ def test_shuffling_a_folds_outcomes_leaves_its_coefficients_unchanged(study):
     assert all(study.sql(COEFFICIENTS, fold) != before[fold] for fold in "02")
 
 
-def test_another_cohorts_outcomes_reach_only_its_evaluation(study):
+def test_another_cohorts_outcomes_reach_no_model_but_its_own_arms_after_a_refit(study):
+    before = study.sql("FROM risk_scores ORDER BY ALL")
     study.edit_table("trial/clinical.csv", lambda t: t.with_columns(pl.col("os_days").reverse()))
-    assert study.run(refit=True) == {"outcomes", "evaluation"}
+    computed = study.run()
+    assert {"outcomes", "evaluation", "kaplan_meier"} <= computed
+    assert study.sql("FROM risk_scores ORDER BY ALL") == before
+    assert "changed" in study.problems("pin_matches_inputs")["training_arm_outcomes"]
+
+    study.run(refit=True)
+    changed = set(study.sql("FROM risk_scores")) - set(before)
+    assert {model for _, _, model, *_ in changed} == {"hpc:treated"}
+
+
+def test_no_nested_score_depends_on_an_outcome_of_its_fold(study):
+    study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(arm=pl.lit("treated")))
+    study.run(refit=True)
+    before = {fold: study.sql(NESTED, "hospital", fold) for fold in "012"}
+    assert {model for model, *_ in before["1"]} == {"hpc", "clinical", "site", "hpc:treated"}
+    is_held_out = pl.col("patient_id").is_in([patient for _, patient, *_ in before["1"]])
+    turned = pl.when(is_held_out).then(5000 // pl.col("os_days")).otherwise("os_days")
+    study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(os_days=turned))
+    study.run(refit=True)
+    assert study.sql(NESTED, "hospital", "1") == before["1"]
+    assert all(study.sql(NESTED, "hospital", fold) != before[fold] for fold in "02")
 
 
 def test_a_discovery_patient_in_another_cohort_is_scored_but_not_evaluated(study):
@@ -41,7 +66,8 @@ def test_a_discovery_patient_in_another_cohort_is_scored_but_not_evaluated(study
         )
     study.run()
     seen = study.sql(
-        "SELECT patient_id FROM final.risk_scores WHERE cohort = 'trial' AND is_training"
+        "SELECT patient_id FROM final.risk_scores WHERE cohort = 'trial' AND is_training "
+        "AND model = 'hpc'"
     )
     assert sorted(seen) == [("SYN-T001",), ("syn-h007",)]
     assert study.sql(EXTERNAL) == [(22,)]
@@ -50,7 +76,7 @@ def test_a_discovery_patient_in_another_cohort_is_scored_but_not_evaluated(study
 
 def test_only_the_validation_arms_are_evaluated(study):
     study.change(survival={"validation_arms": ["Control"]})
-    assert study.run() == {"evaluation"}
+    assert "risk_scores" not in study.run()
     assert study.sql(EXTERNAL) == [(12,)]
     study.change(survival={"validation_arms": ["placebo"]})
     study.run()

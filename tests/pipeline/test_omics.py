@@ -10,12 +10,8 @@ from hpc_assets.cli.check import check_inputs
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import Snapshot, build
 from hpc_assets.lake.commit import Address
-from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.step import Work
-from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline import intake, omics
-from hpc_assets.pipeline.steps import STEPS
-from hpc_assets.study.load import load_study
+from hpc_assets.pipeline.inputs import intake, omics
 from tests.study_folder import StudyFolder
 
 INTAKE = (
@@ -32,10 +28,6 @@ FILES = {
 
 
 class Inputs(StudyFolder):
-    def open(self):
-        graph = Graph(load_study(self.path), (*STEPS, *INTAKE))
-        return Lake(graph.study.lake), graph
-
     def expression(self, cohort):
         lake, graph = self.open()
         commit = Snapshot(lake, graph).current(Address("expression", cohort))

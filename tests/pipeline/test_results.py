@@ -21,6 +21,8 @@ PUBLIC_COLUMNS = {
     "tile_hpcs": "cohort, fold, resolution, slide_id, tile_id, hpc, vote_share",
     "hpc_compositions": "cohort, fold, resolution, patient_id, hpc, n_tiles, fraction, clr",
     "risk_scores": "cohort, fold, model, patient_id, log_hazard, risk_group, is_training",
+    "immune_correlations": "cohort, fold, hpc, feature, n, rho, p, q",
+    "gsea_results": "cohort, fold, hpc, gene_set, es, nes, p, q, q_patient",
 }
 
 
@@ -46,8 +48,12 @@ def test_every_view_has_its_declared_types_and_comments(finished_study, sql):
 
 
 def test_final_counts_each_patient_and_tile_once(sql):
-    assert sql("SELECT count(*), count(DISTINCT patient_id) FROM final.risk_scores") == [(48, 48)]
-    assert sql("SELECT count(*) FROM final.tile_hpcs") == sql("SELECT count(*) FROM tiles")
+    assert sql(
+        "SELECT count(*), count(DISTINCT patient_id) FROM final.risk_scores WHERE model = 'hpc'"
+    ) == [(48, 48)]
+    assert sql("SELECT count(*) FROM final.tile_hpcs") == sql(
+        "SELECT count(*) FROM tile_artefacts WHERE NOT is_artefact"
+    )
     assert sql("SELECT DISTINCT fold, resolution FROM final.hpc_compositions") == sql(
         "SELECT 'all', resolution FROM chosen_model"
     )
@@ -71,7 +77,8 @@ def test_an_atlas_holds_no_tile_of_its_held_out_patients(finished_study, sql, fo
     z = load_file(lake.root / lake.head(Address("atlas", fold=fold)).tables["atlas"].model)["z"]
     allowed = sql(
         "SELECT embedding FROM embeddings JOIN slides USING (cohort, slide_id) "
-        "JOIN folds USING (patient_id) WHERE fold != ?",
+        "JOIN folds USING (patient_id) JOIN tile_artefacts USING (cohort, slide_id, tile_id) "
+        "WHERE fold != ? AND NOT is_artefact",
         fold,
     )
     assert len(z) == min(500, len(allowed))
@@ -86,7 +93,7 @@ def test_scores_are_those_of_scikit_survival_on_the_public_tables(sql, fold):
         "coalesce(f.fold != c.fold, false) "
         "FROM hpc_compositions c JOIN risk_scores USING (cohort, fold, patient_id) "
         "JOIN outcomes USING (cohort, patient_id) LEFT JOIN folds f USING (patient_id) "
-        "WHERE c.fold = ? AND resolution = ? GROUP BY ALL",
+        "WHERE model = 'hpc' AND c.fold = ? AND resolution = ? GROUP BY ALL",
         fold,
         resolution,
     )
@@ -106,7 +113,9 @@ def test_the_selection_score_is_the_mean_c_of_the_out_of_fold_scores(sql):
         "JOIN folds USING (patient_id, fold) JOIN outcomes USING (cohort, patient_id) GROUP BY fold"
     )
     mean_c = np.mean([concordance_index_censored(*map(np.array, fold))[0] for fold in by_fold])
-    ((reported,),) = sql("SELECT c_index FROM evaluation WHERE kind = 'selection'")
+    ((reported,),) = sql(
+        "SELECT c_index FROM evaluation WHERE kind = 'selection' AND model = 'hpc'"
+    )
     ((best,),) = sql(
         "SELECT max(c) FROM (SELECT avg(c_index) c FROM model_selection "
         "GROUP BY resolution, alpha HAVING count(c_index) = 3)"
@@ -118,11 +127,12 @@ def test_the_selection_score_is_the_mean_c_of_the_out_of_fold_scores(sql):
 def test_the_external_c_index_is_that_of_the_final_scores(sql):
     rows = sql(
         "SELECT event, time_days, log_hazard FROM final.risk_scores "
-        "JOIN outcomes USING (cohort, patient_id) WHERE cohort = 'trial'"
+        "JOIN outcomes USING (cohort, patient_id) WHERE cohort = 'trial' AND model = 'hpc'"
     )
     expected = concordance_index_censored(*map(np.array, zip(*rows, strict=True)))[0]
     ((n, c, low, high),) = sql(
-        "SELECT n_patients, c_index, c_low, c_high FROM evaluation WHERE kind = 'external'"
+        "SELECT n_patients, c_index, c_low, c_high FROM evaluation WHERE kind = 'external' "
+        "AND model = 'hpc'"
     )
     assert (n, c) == (24, pytest.approx(expected))
     assert low < c < high

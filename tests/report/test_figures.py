@@ -144,7 +144,9 @@ def survival_tables(hpcs, cohorts, models, name):
         "kaplan_meier": grid(**scored).join(steps, how="cross"),
         "log_rank": grid(**scored, p=[0.03]),
         "hazard_ratios": grid(**scored).join(terms, how="cross"),
-        "proportional_hazards": fill(grid(**scored, covariate=[None, "age"]), p=(0, 1)),
+        "proportional_hazards": fill(
+            grid(**scored, covariate=[None, "age"], n_patients=[100], n_events=[40]), p=(0, 1)
+        ),
         "time_auc": interval(fill(grid(**scored, horizon_years=[1.0, 3.0]), auc=(0.4, 0.8)), "auc"),
         "calibration": interval(fill(bins, predicted=(0, 0.3), observed=(0, 0.3)), "observed"),
         "arm_interactions": interval(fill(arms, **ratios, p=(0, 1)), "ratio").with_columns(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hpc_assets.errors import Problem
-from hpc_assets.pipeline import robustness
+from hpc_assets.pipeline.hpcs import robustness
 from hpc_assets.pipeline.report import report
 from hpc_assets.report.page import cards
 from hpc_assets.report.page.document import PLACED_ASSETS, report_html

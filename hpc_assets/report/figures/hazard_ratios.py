@@ -29,6 +29,7 @@ _TERMS = (
     "high",
     "p",
 )
+_DRIFT = ("covariate", "p", "n_patients", "n_events")
 _NAMES = {"risk_group": "Risk group", "age": "Age", "sex": "Sex", "stage": "Stage"}
 _UNITS = {"age": "per year", "stage": "per stage"}
 _TESTS = ("hpc", "hazard_ratio_arm", "hazard_ratio_reference", "ratio", "low", "high", "p", "q")
@@ -41,7 +42,7 @@ def hazard_ratio_drawings(results: Results) -> Iterator[Drawing]:
         ordered = terms.sort(pl.col("covariate") != "risk_group", maintain_order=True)
         yield drawing(
             results,
-            partial(draw_hazard_ratios, ordered.select(_TERMS), tests.select("covariate", "p")),
+            partial(draw_hazard_ratios, ordered.select(_TERMS), tests.select(_DRIFT)),
             name=f"hazard_ratios_{cohort}_{model}",
             title=f"Adjusted hazard ratios in {cohort}: {model_name(model)}",
             subtitle=f"{endpoint_name(results)}, {KINDS[terms['kind'][0]]}",
@@ -53,31 +54,26 @@ def hazard_ratio_drawings(results: Results) -> Iterator[Drawing]:
 
 
 def draw_hazard_ratios(terms: pl.DataFrame, tests: pl.DataFrame, *, heading: Heading) -> Figure:
-    sheet, drift = Sheet(heading), dict(tests.rows())
-    # Only the row of a numeric covariate counts the whole model.
-    whole = terms.filter(pl.col("level").is_null())["n_patients", "n_events"].rows()
-    totals = whole[0] if whole else None
+    sheet, drift = Sheet(heading), dict(tests["covariate", "p"].rows())
+    totals = tests["n_patients", "n_events"].row(0)
     rows = [
         row
         for part in terms.partition_by("covariate")
         for row in _covariate_rows(part, totals, p_value(drift.get(part["covariate"][0])))
     ]
-    counts = map(count, totals or (None, None))
-    rows.append(Row(("Whole model",), (*counts, "", "", p_value(drift.get(None)))))
+    rows.append(Row(("Whole model",), (*map(count, totals), "", "", p_value(drift.get(None)))))
     header = Row(("Covariate", "Level"), ("Patients", "Events", "HR (95% CI)", "p", "PH p"))
     forest(sheet, header, rows, axis="Hazard ratio (log scale)", null=1, log=True)
     return sheet.finish()
 
 
-def _covariate_rows(
-    terms: pl.DataFrame, totals: tuple[int, ...] | None, drift: str
-) -> Iterator[Row]:
+def _covariate_rows(terms: pl.DataFrame, totals: tuple[int, ...], drift: str) -> Iterator[Row]:
     covariate, reference = terms["covariate"][0], terms["reference"][0]
     name = _NAMES.get(covariate, covariate)
     style = dot(RED if covariate == "risk_group" else INK, "s")
     if reference is not None:
         others = terms["n_patients", "n_events"].sum().row(0)
-        rest = [count(totals[at] - others[at] if totals else None) for at in (0, 1)]
+        rest = [count(totals[at] - others[at]) for at in (0, 1)]
         numbers = (*rest, "reference", "", drift)
         yield Row((name, reference), numbers, 1, style=dot(MUTED, "s", hollow=True, size=5))
         name = drift = ""

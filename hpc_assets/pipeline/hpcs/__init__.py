@@ -1,0 +1,1 @@
+"""From embeddings to clean tiles, HPCs and compositions."""

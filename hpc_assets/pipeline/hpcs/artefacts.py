@@ -1,0 +1,228 @@
+"""Over-clustering the pinned tiles, and deciding which clusters are artefacts."""
+
+from dataclasses import astuple, replace
+
+import numpy as np
+import polars as pl
+from safetensors.numpy import save
+
+from hpc_assets.atlas.artefacts import ArtefactSpace, score_clusters
+from hpc_assets.atlas.gallery import pick_tiles
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.reviews import read_artefact_reviews
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.tile_sample import FEWEST_NEIGHBOURS, neighbours_in, sample_tiles
+from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
+from hpc_assets.pipeline.images.tiles import TRAINING_TILING, packs_by_slide
+from hpc_assets.pipeline.inputs.folds import FOLDS
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, pin
+from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+
+CLUSTER = Column("cluster", "INTEGER", "Cluster of the artefact pass, from 0. It is not an HPC.")
+_CLUSTERING = Column("clustering", "VARCHAR", "Names this clustering, to which a decision is tied.")
+_IS_DROPPED = Column("is_dropped", "BOOLEAN", "The cluster's tiles get no HPC.")
+_REVIEWER = Column("reviewer", "VARCHAR", "Who decided, if a person did and is named.", True)
+_SAMPLED = replace(c.N_TILES, description="Sampled tiles in the cluster.")
+_TILE = (c.PATIENT_ID, c.SLIDE_ID, c.TILE_ID, c.PACK)
+_SCORES = ("blur", "pen", "background")
+
+ARTEFACT_REVIEWS = Table(
+    "artefact_reviews",
+    "People's decisions on artefact clusters, as pinned.",
+    (_CLUSTERING, CLUSTER, _IS_DROPPED, _REVIEWER),
+    key=("clustering", "cluster"),
+)
+ARTEFACT_CLUSTERS = Table(
+    "artefact_clusters",
+    "The over-clustering in which artefacts are sought.",
+    (_CLUSTERING, CLUSTER, _SAMPLED),
+    key=("cluster",),
+)
+ARTEFACT_SAMPLE = Table(
+    "artefact_sample",
+    "Its tiles, with their scores.",
+    (
+        CLUSTER,
+        *_TILE,
+        *(Column(name, "FLOAT", "As in `tiles`.") for name in _SCORES),
+        Column("softness", "FLOAT", "Blur, rescaled so that the median tile has 0."),
+    ),
+    key=("slide_id", "tile_id"),
+)
+ARTEFACTS = Table(
+    "artefacts",
+    "The decision on each cluster of the artefact pass, and who made it.",
+    (
+        _CLUSTERING,
+        CLUSTER,
+        _SAMPLED,
+        *(Column(name, "FLOAT", f"Their median {name} score.") for name in _SCORES),
+        Column("faulty_share", "DOUBLE", "Share of them that are blurred, inked or bare."),
+        Column("fault", "VARCHAR", "`blur`, `pen` or `background`, if half are faulty.", True),
+        _IS_DROPPED,
+        Column("decided_by", "VARCHAR", "`automatic` or `person`."),
+        _REVIEWER,
+    ),
+    key=("cluster",),
+)
+ARTEFACT_GALLERY = Table(
+    "artefact_gallery",
+    "Random tiles of each of those clusters, from different patients as far as possible.",
+    (CLUSTER, Column("position", "INTEGER", "Place in the gallery, from 0."), *_TILE),
+    key=("cluster", "position"),
+)
+
+
+@Step(
+    group="fit",
+    writes=(ARTEFACT_REVIEWS,),
+    after=(TRAINING_SET,),
+    checks=PIN_CHECK,
+    always_runs=True,
+)
+def artefact_reviews(work: Work) -> None:
+    """People's decisions on artefact clusters. Only a refit applies new ones."""
+    source = work.study.artefact_reviews
+    pin(
+        work,
+        ARTEFACT_REVIEWS,
+        read_artefact_reviews(source) if source else ARTEFACT_REVIEWS.empty(),
+    )
+
+
+@Step(
+    group="fit",
+    writes=(ARTEFACT_CLUSTERS, ARTEFACT_SAMPLE),
+    reads=(TRAINING_EMBEDDINGS, TRAINING_TILING, TRAINING_SET, FOLDS),
+    settings=(
+        "artefacts.enabled",
+        "artefacts.resolution",
+        "atlas.tiles",
+        "atlas.neighbours",
+        "atlas.iterations",
+        "seed",
+    ),
+    checks={"artefacts_were_sought": "Fold 0 has enough tiles to cluster."},
+)
+def artefact_clusters(work: Work) -> None:
+    """Many small Leiden clusters of fold 0's training tiles, by z, blur and pen."""
+    from hpc_assets.atlas.clustering import cluster_graph
+    from hpc_assets.atlas.graph import fuzzy_graph
+
+    study = work.study
+    work.write_parts(ARTEFACT_CLUSTERS, [])
+    work.write_parts(ARTEFACT_SAMPLE, [])
+    if not study.artefacts.enabled:
+        return
+    tiles, z = sample_tiles(work.at(fold="0"), flags={})
+    if len(z) <= FEWEST_NEIGHBOURS:
+        message = f"Its training patients have {len(z)} tiles, so none is dropped. Add patients."
+        work.report("artefacts_were_sought", Problem("fold 0", message))
+        return
+    tiles = _with_scores(work, tiles)
+    space, neighbours = ArtefactSpace.of(z, tiles), neighbours_in(work, len(z))
+    points = space(z, tiles)
+    graph = fuzzy_graph(points, neighbours)
+    labels = cluster_graph(graph, [study.artefacts.resolution], study.atlas.iterations, study.seed)
+    tiles = tiles.with_columns(cluster=labels[:, 0], softness=space.softness())
+    # The letter keeps a spreadsheet from taking the name for a number.
+    name = "c" + digest(tiles["pack", "tile_id", "cluster"].rows())[:11]
+    sizes = tiles.group_by("cluster").agg(n_tiles=pl.len(), clustering=pl.lit(name))
+    arrays = {"points": points, "labels": labels, "neighbours": np.array([neighbours])}
+    work.write(ARTEFACT_CLUSTERS, sizes, save(arrays | {"space": np.array(astuple(space))}))
+    work.write(ARTEFACT_SAMPLE, tiles)
+
+
+@Step(
+    group="fit",
+    writes=(ARTEFACTS, ARTEFACT_GALLERY),
+    reads=(ARTEFACT_CLUSTERS, ARTEFACT_SAMPLE, ARTEFACT_REVIEWS),
+    settings=(
+        "artefacts.blur",
+        "artefacts.pen",
+        "artefacts.background",
+        "tiling.max_background",
+        "maps.gallery_tiles",
+        "seed",
+    ),
+    checks={
+        "artefacts_are_a_minority": "The scores call under half of the tiles artefacts.",
+        "reviews_are_applied": "Every decision names a cluster of this clustering.",
+    },
+)
+def artefacts(work: Work) -> None:
+    """Drops each cluster that is mostly blurred, inked or bare, unless a person says otherwise."""
+    study, sample = work.study, work.read(ARTEFACT_SAMPLE)
+    if sample.is_empty():
+        work.write_parts(ARTEFACTS, [])
+        work.write_parts(ARTEFACT_GALLERY, [])
+        return
+    limits = study.artefacts
+    bare = limits.background * study.tiling.max_background
+    clusters = score_clusters(sample, limits.blur, limits.pen, bare).join(
+        work.read(ARTEFACT_CLUSTERS).drop("n_tiles"), on="cluster"
+    )
+    reviewed = clusters.join(_reviews(work, clusters), on=["clustering", "cluster"], how="left")
+    decided = reviewed.with_columns(
+        is_dropped=pl.coalesce("is_dropped", _automatic(work, clusters)),
+        decided_by=pl.when(pl.col("is_dropped").is_null())
+        .then(pl.lit("automatic"))
+        .otherwise(pl.lit("person")),
+    )
+    if decided["is_dropped"].all():
+        raise StudyError(
+            f"Every artefact cluster is dropped, so no tile is left. Keep some in the table "
+            f"named by artefact_reviews. {REFIT}."
+        )
+    work.facts |= {"clusters": decided.height, "dropped": int(decided["is_dropped"].sum())}
+    work.write(ARTEFACTS, decided)
+    patients = sample.select("cluster", *(each.name for each in _TILE)).partition_by("patient_id")
+    work.write(
+        ARTEFACT_GALLERY, pick_tiles(patients, "cluster", study.maps.gallery_tiles, study.seed)
+    )
+
+
+def _with_scores(work: Work, tiles: pl.DataFrame) -> pl.DataFrame:
+    packs = packs_by_slide(work, work.read(TRAINING_TILING))
+    return pl.concat(
+        part.join(
+            packs[slide_id]
+            .index()
+            .select(pl.col("tile_id").cast(pl.Int32), pl.col(_SCORES).cast(pl.Float32)),
+            on="tile_id",
+            maintain_order="left",
+        ).with_columns(pack=pl.lit(packs[slide_id].key))
+        for (slide_id,), part in tiles.partition_by("slide_id", as_dict=True).items()
+    )
+
+
+def _automatic(work: Work, clusters: pl.DataFrame) -> pl.Expr:
+    faulty = sum(clusters.drop_nulls("fault")["n_tiles"]) / sum(clusters["n_tiles"])
+    if faulty <= 0.5:
+        return pl.col("fault").is_not_null()
+    message = (
+        f"The scores call {faulty:.0%} of the tiles artefacts, so they do not suit this stain, and "
+        "no cluster is dropped by them. Check that it is H&E, or decide in artefact_reviews."
+    )
+    work.report("artefacts_are_a_minority", Problem(work.cohort, message))
+    return pl.lit(False)
+
+
+def _reviews(work: Work, clusters: pl.DataFrame) -> pl.DataFrame:
+    reviews, name = work.read(ARTEFACT_REVIEWS), clusters["clustering"][0]
+    strays = reviews.join(clusters, on=["clustering", "cluster"], how="anti")
+    for (clustering,), part in strays.group_by("clustering", maintain_order=True):
+        cause = (
+            f"it has no cluster {part['cluster'][0]}"
+            if clustering == name
+            else f"the tiles were since clustered afresh, as {name}"
+        )
+        message = (
+            f"{part.height} decisions are not applied, because {cause}. Review the clusters in "
+            f"the report, and correct the table. {REFIT}."
+        )
+        work.report("reviews_are_applied", Problem(str(clustering), message))
+    return reviews

@@ -1,0 +1,103 @@
+"""Each patient's share of tiles in each HPC, for every cohort and for the training set."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.duck import run_file
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.artefact_filter import TRAINING_TILE_ARTEFACTS
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS, VOTE_VERSION, label_slides
+from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
+from hpc_assets.pipeline.inputs.intake import SLIDES
+from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+
+HPC_COMPOSITIONS = Table(
+    "hpc_compositions",
+    "Each patient's tiles by HPC, pooled over their slides. An HPC without tiles has a row.",
+    (
+        c.COHORT,
+        c.FOLD,
+        c.RESOLUTION,
+        c.PATIENT_ID,
+        c.HPC,
+        c.N_TILES,
+        Column("fraction", "DOUBLE", "Share of the patient's tiles; 0 stays 0."),
+        Column("clr", "DOUBLE", "Centred log-ratio of the shares, after zeros are replaced."),
+    ),
+    key=("cohort", "fold", "resolution", "patient_id", "hpc"),
+)
+TRAINING_COMPOSITIONS = HPC_COMPOSITIONS.again(
+    "training_compositions", "The pinned patients' compositions, held-out patients included."
+)
+TRAINING_TILE_HPCS = TILE_HPCS.again("training_tile_hpcs", "The pinned tiles' HPCs.")
+
+
+@Step(
+    group="apply",
+    writes=(HPC_COMPOSITIONS,),
+    reads=(TILE_HPCS, ATLAS, SLIDES),
+    partitioned_by=("cohort", "fold"),
+    settings=("survival.min_tiles",),
+    checks={"patients_have_enough_tiles": "Every patient with a slide has a composition."},
+)
+def hpc_compositions(work: Work) -> None:
+    """Each patient's share of tiles in each HPC, and its centred log-ratio, computed in DuckDB."""
+    compositions = compose(work, work.paths(TILE_HPCS), work.paths(SLIDES))
+    with_slides = set(work.read(SLIDES)["patient_id"].drop_nulls())
+    if work.only(ATLAS).rows:
+        message = (
+            f"Fewer than {work.study.survival.min_tiles} tiles are free of artefacts, so no "
+            "composition or score. Check their slides, or lower survival.min_tiles."
+        )
+        left_out = sorted(with_slides - set(compositions["patient_id"]))
+        work.report("patients_have_enough_tiles", *(Problem(id_, message) for id_ in left_out))
+    work.write(HPC_COMPOSITIONS, compositions)
+
+
+@Step(
+    group="fit",
+    writes=(TRAINING_COMPOSITIONS, TRAINING_TILE_HPCS),
+    reads=(TRAINING_EMBEDDINGS, TRAINING_TILE_ARTEFACTS, ATLAS, TRAINING_SET),
+    partitioned_by=("fold",),
+    settings=("survival.min_tiles",),
+    version=VOTE_VERSION,
+)
+def training_compositions(work: Work) -> None:
+    """The pinned patients' compositions in the fold's HPCs."""
+    flags = work.shards(TRAINING_TILE_ARTEFACTS)
+    labels = label_slides(work, work.shards(TRAINING_EMBEDDINGS), flags)
+    work.write_shards(TRAINING_TILE_HPCS, labels)
+    work.write(
+        TRAINING_COMPOSITIONS, compose(work, list(labels.values()), work.paths(TRAINING_SET))
+    )
+
+
+def clr_matrix(
+    compositions: pl.DataFrame, resolution: float
+) -> tuple[pl.DataFrame, NDArray[np.float64]]:
+    """One cohort and fold's patients in order, and a row of CLR values for each."""
+    rows = compositions.filter(resolution=resolution).sort("patient_id", "hpc")
+    patients = rows.select("cohort", "patient_id").unique(maintain_order=True)
+    return patients, rows["clr"].to_numpy().reshape(patients.height, rows["hpc"].n_unique())
+
+
+def compose(work: Work, labels: Sequence[Path], slides: Sequence[Path]) -> pl.DataFrame:
+    """`slides` are files with the `cohort`, `slide_id` and `patient_id` of each slide, once."""
+    views = {TILE_HPCS: labels, ATLAS: work.paths(ATLAS), SLIDES: slides}
+    return run_file("compositions", views, min_tiles=work.study.survival.min_tiles)
+
+
+def clr_of(
+    patients: pl.DataFrame, compositions: pl.DataFrame, resolution: float
+) -> NDArray[np.float64]:
+    """A row of CLR values for each of `patients`, who must all be among the compositions."""
+    listed, clr = clr_matrix(compositions, resolution)
+    rows = patients["patient_id"].replace_strict(listed["patient_id"], range(listed.height))
+    return clr.take(rows.cast(pl.Int64), axis=0)

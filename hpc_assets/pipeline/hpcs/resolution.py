@@ -1,0 +1,81 @@
+"""How well each resolution clusters the tiles, without outcomes."""
+
+from dataclasses import astuple
+
+import polars as pl
+
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES, read_sample
+from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS
+from hpc_assets.progress import progress
+
+_PAPERS_RESOLUTION = 1.5
+_SCORES = (
+    Column("n_hpcs", "DOUBLE", "Number of HPCs."),
+    Column("disruption", "DOUBLE", "D, a tile's mean distance to its HPC's centroid."),
+    Column("silhouette", "DOUBLE", "Mean silhouette, by own and nearest other centroid.", True),
+    Column("davies_bouldin", "DOUBLE", "DB, the Davies-Bouldin index.", True),
+    Column("site_presence", "DOUBLE", "P, the mean share of the sites present in an HPC."),
+)
+
+RESOLUTION_SCORES = Table(
+    "resolution_scores",
+    "Each resolution's scores, averaged over the folds. Higher weighted scores are better.",
+    (
+        c.RESOLUTION,
+        *_SCORES,
+        Column("weighted_disruption", "DOUBLE", "(1 - D / greatest D) x P.", True),
+        Column("weighted_silhouette", "DOUBLE", "Silhouette x P.", True),
+        Column("weighted_davies_bouldin", "DOUBLE", "(1 - DB / greatest DB) x P.", True),
+    ),
+    key=("resolution",),
+)
+FOLD_RESOLUTION_SCORES = Table(
+    "fold_resolution_scores",
+    "The scores of each atlas.",
+    (c.FOLD, c.RESOLUTION, *_SCORES),
+    key=("fold", "resolution"),
+)
+RESOLUTION_KNEES = Table(
+    "resolution_knees",
+    "Where each weighted score peaks or levels off. Without outcomes, the middle knee is chosen.",
+    (Column("score", "VARCHAR", "`disruption`, `silhouette` or `davies_bouldin`."), c.RESOLUTION),
+    key=("score",),
+)
+
+
+@Step(
+    group="fit",
+    writes=(RESOLUTION_SCORES, FOLD_RESOLUTION_SCORES, RESOLUTION_KNEES),
+    reads=(ATLAS, ATLAS_TILES, TRAINING_PATIENTS),
+)
+def resolution_scores(work: Work) -> None:
+    """Disruption, silhouette and Davies-Bouldin, weighted by how many sites each HPC holds."""
+    from hpc_assets.atlas.scores import cluster_scores, knees, weigh_scores
+
+    sites = work.read(TRAINING_PATIENTS).select("patient_id", site=pl.col("site").rank("dense"))
+    parts = zip(work.study.fold_names, work.inputs[ATLAS], work.inputs[ATLAS_TILES], strict=True)
+    rows = []
+    for fold, atlas, sample in progress(parts, len(work.inputs[ATLAS]), "Scoring atlases"):
+        if atlas.rows:
+            z, labels = read_sample(work, atlas)
+            tiles = work.lake.read(ATLAS_TILES, [sample])
+            site = tiles.join(sites, on="patient_id", how="left", maintain_order="left")["site"]
+            codes = (site.cast(pl.Int32).fill_null(0) - 1).to_numpy()
+            scores = {r: cluster_scores(z, each, codes) for r, each in labels.items()}
+            rows += [(fold, resolution, *astuple(each)) for resolution, each in scores.items()]
+    per_fold = FOLD_RESOLUTION_SCORES.from_rows(rows)
+    weighted = weigh_scores(per_fold.filter(pl.col("fold") != "all"))
+    work.write(FOLD_RESOLUTION_SCORES, per_fold)
+    work.write_parts(RESOLUTION_SCORES, [weighted])
+    work.write(RESOLUTION_KNEES, RESOLUTION_KNEES.from_rows(list(knees(weighted).items())))
+
+
+def unsupervised_choice(work: Work) -> float:
+    from hpc_assets.atlas.scores import choose_resolution
+
+    settings, knees = work.study.atlas, dict(work.read(RESOLUTION_KNEES).rows())
+    wanted = settings.default_resolution or choose_resolution(knees) or _PAPERS_RESOLUTION
+    return min(settings.resolutions, key=lambda resolution: abs(resolution - wanted))

@@ -1,0 +1,89 @@
+"""Whether each reported HPC comes back in the other folds, and whether one source owns it."""
+
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.duck import run_file
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.atlas import TILE_HPCS
+from hpc_assets.pipeline.hpcs.compositions import TRAINING_TILE_HPCS
+from hpc_assets.pipeline.inputs.intake import PATIENTS, SLIDES
+from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS, TRAINING_SET
+from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
+
+STABLE_ABOVE = 0.5
+
+HPC_STABILITY = Table(
+    "hpc_stability",
+    "Each reported HPC's best match in each numbered fold's atlas, over all pinned tiles.",
+    (
+        *c.FINAL_HPC,
+        Column("other_fold", "VARCHAR", "The fold that was clustered without some patients."),
+        Column("other_hpc", "INTEGER", "Its HPC with the greatest Jaccard index."),
+        Column("jaccard", "DOUBLE", "Tiles in both HPCs over tiles in either."),
+    ),
+    key=("fold", "resolution", "hpc", "other_fold"),
+)
+HPC_OWNERSHIP = Table(
+    "hpc_ownership",
+    "How far one site or one patient supplies each reported HPC's pinned tiles. A source owns an "
+    "HPC when its share of it is at least halfway from its share of all tiles to 1.",
+    (
+        *c.FINAL_HPC,
+        Column("source_kind", "VARCHAR", "`site` or `patient`. With a single one there is no row."),
+        Column("source", "VARCHAR", "The one that comes nearest to owning the HPC."),
+        Column("n_sources", "INTEGER", "How many have tiles in the HPC."),
+        Column("share", "DOUBLE", "Its share of the HPC's tiles."),
+        Column("overall_share", "DOUBLE", "Its share of all tiles."),
+        Column("is_owned", "BOOLEAN", "The HPC may be a trait of that source, not of the tissue."),
+    ),
+    key=("fold", "resolution", "hpc", "source_kind"),
+)
+
+
+@Step(
+    group="hpcs",
+    writes=(HPC_STABILITY,),
+    reads=(TRAINING_TILE_HPCS, CHOSEN_RESOLUTION),
+    checks={"hpcs_are_stable": f"Every HPC's mean Jaccard index is above {STABLE_ABOVE}."},
+)
+def hpc_stability(work: Work) -> None:
+    """How closely each HPC is found again when a fold's patients are left out."""
+    views = {TILE_HPCS: work.paths(TRAINING_TILE_HPCS)}
+    matches = run_file("stability", views, resolution=chosen_resolution(work))
+    means = matches.group_by("hpc").agg(pl.mean("jaccard")).sort("hpc")
+    if unstable := means.filter(pl.col("jaccard") <= STABLE_ABOVE)["hpc"].to_list():
+        message = (
+            f"{len(unstable)} of {means.height} HPCs are not found again in the other folds: "
+            f"{', '.join(map(str, unstable))}. Interpret them with their super-cluster, not alone."
+        )
+        work.report("hpcs_are_stable", Problem(work.cohort, message))
+    work.write(HPC_STABILITY, matches)
+
+
+@Step(
+    group="hpcs",
+    writes=(HPC_OWNERSHIP,),
+    reads=(TRAINING_TILE_HPCS, TRAINING_SET, TRAINING_PATIENTS, CHOSEN_RESOLUTION),
+    only_fold="all",
+    checks={"hpcs_are_shared": "No HPC is owned by one site or one patient."},
+)
+def hpc_ownership(work: Work) -> None:
+    """HPCs whose tiles come mostly from one site or one patient."""
+    views = {
+        TILE_HPCS: work.paths(TRAINING_TILE_HPCS),
+        SLIDES: work.paths(TRAINING_SET),
+        PATIENTS: work.paths(TRAINING_PATIENTS),
+    }
+    owners = run_file("ownership", views, resolution=chosen_resolution(work)).sort(
+        "hpc", "source_kind"
+    )
+    for row in owners.filter("is_owned").iter_rows(named=True):
+        message = (
+            f"{row['source_kind'].capitalize()} {row['source']} gives {row['share']:.0%} of its "
+            f"tiles, and {row['overall_share']:.0%} of all. Its gallery may show a stain or scan."
+        )
+        work.report("hpcs_are_shared", Problem(f"HPC {row['hpc']}", message))
+    work.write(HPC_OWNERSHIP, owners)

@@ -1,0 +1,1 @@
+"""From slides to tiles and their embeddings."""

@@ -1,0 +1,112 @@
+"""Training the Barlow Twins encoder on the pinned tiles."""
+
+import time
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.files import write_atomically
+from hpc_assets.lake.packs import Pack
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
+from hpc_assets.pipeline.images.tiles import TRAINING_PACKS
+from hpc_assets.pipeline.sampling import sample_rows
+from hpc_assets.progress import log, progress
+from hpc_assets.study.model import Study
+
+if TYPE_CHECKING:
+    from hpc_assets.encoder.training import Plan, Trainer
+
+ENCODER = Table(
+    "encoder",
+    "The encoder's training curve.",
+    (
+        Column("step", "INTEGER", "Training step, from 1."),
+        Column("loss", "DOUBLE", "Barlow Twins loss on the step's batch."),
+    ),
+    key=("step",),
+)
+
+
+@Step(
+    group="fit",
+    writes=(ENCODER,),
+    reads=(TRAINING_PACKS,),
+    settings=("encoder", "seed", *STAIN_SETTINGS),
+    checks={"loss_fell": "The loss in the last tenth of training is below that in the first."},
+    lock="device",
+)
+def encoder(work: Work) -> None:
+    """Barlow Twins, trained without labels on random discovery tiles. It resumes if stopped."""
+    from safetensors.torch import save
+
+    from hpc_assets.encoder.device import choose_device
+    from hpc_assets.encoder.networks import build_network
+    from hpc_assets.encoder.training import Trainer
+
+    study, settings = work.study, work.study.encoder
+    packs = work.read(TRAINING_PACKS)
+    rows = sample_rows(packs["n_tiles"].to_list(), settings.tiles, [study.seed])
+    chosen = zip((Pack(work.lake.root, key) for key in packs["pack"]), rows, strict=True)
+    tiles = TileReader(chosen, study.tiling, is_reread=True)
+
+    device, plan = choose_device(study.compute.device), _plan(study, len(tiles))
+    network = build_network(settings.network, study.tiling.tile_px, settings.dimensions, study.seed)
+    trainer = Trainer(network, plan, device)
+    log.info(f"Training the {settings.network} network for {plan.steps:,} steps on {device}")
+    _train(work, trainer, tiles, plan.steps)
+
+    losses = pl.Series("loss", trainer.losses)
+    tenth = max(1, len(losses) // 10)
+    first, last = (sum(part) / tenth for part in (losses.head(tenth), losses.tail(tenth)))
+    if last >= first:
+        message = f"The loss went from {first:.3g} to {last:.3g}. Train for more steps."
+        work.report("loss_fell", Problem("encoder", message))
+    work.facts |= {"tiles": len(tiles), "first_loss": first, "last_loss": last}
+    work.facts["device"] = str(device)
+    work.write(ENCODER, losses.to_frame().with_row_index("step", 1), save(trainer.weights()))
+
+
+def _plan(study: Study, tiles: int) -> "Plan":
+    from hpc_assets.encoder.augment import Views
+    from hpc_assets.encoder.training import Plan
+
+    s = study.encoder
+    batch_size = min(s.batch_size, tiles)
+    steps = s.epochs * (tiles // batch_size)
+    return Plan(
+        tiles=tiles,
+        batch_size=batch_size,
+        steps=min(steps, s.max_steps or steps),
+        learning_rate=s.learning_rate,
+        has_cosine_decay=s.schedule == "cosine",
+        beta1=s.beta1,
+        off_diagonal_weight=s.off_diagonal_weight,
+        views=Views(
+            s.crop_area,
+            s.view_size,
+            s.jitter,
+            s.jitter_probability,
+            s.grey_probability,
+            s.focus_jitter,
+        ),
+        seed=study.seed,
+    )
+
+
+def _train(work: Work, trainer: "Trainer", tiles: TileReader, steps: int) -> None:
+    from safetensors.torch import load, save
+
+    checkpoint = work.scratch / "checkpoint.safetensors"
+    if checkpoint.exists():
+        trainer.resume(load(checkpoint.read_bytes()))
+        log.info(f"Resuming after step {len(trainer.losses):,}")
+    remaining = steps - len(trainer.losses)
+    losses = trainer.train(tiles.batches(trainer.remaining_batches()))
+    saved_at = time.monotonic()
+    for _ in progress(losses, remaining, "Training steps", lambda loss: f", loss {loss:.2f}"):
+        if time.monotonic() - saved_at >= work.study.compute.checkpoint_seconds:
+            write_atomically(checkpoint, save(trainer.checkpoint()))
+            saved_at = time.monotonic()

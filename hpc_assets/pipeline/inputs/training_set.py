@@ -1,0 +1,72 @@
+"""What every fit may use, pinned so that new slides and follow-up move no model."""
+
+import polars as pl
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS
+from hpc_assets.pipeline.inputs.pins import REFIT, report_drift
+from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
+
+TRAINING_SET = Table(
+    "training_set",
+    "The discovery slides pinned for fitting, by content.",
+    (c.COHORT, c.SLIDE_ID, c.PATIENT_ID, c.SHA256, c.MPP),
+    key=("cohort", "slide_id"),
+)
+TRAINING_PATIENTS = PATIENTS.again("training_patients", "The pinned slides' patients, as pinned.")
+TRAINING_OUTCOMES = OUTCOMES.again("training_outcomes", "Their follow-up, as pinned.")
+
+
+@Step(
+    group="fit",
+    writes=(TRAINING_SET, TRAINING_PATIENTS, TRAINING_OUTCOMES),
+    settings=("discovery",),
+    checks={"pin_matches_inputs": "The discovery cohort's files still say what was pinned."},
+    always_runs=True,
+    lock="headers",
+)
+def training_set(work: Work) -> None:
+    """The discovery slides, patients and outcomes that models are fitted on.
+
+    The first run pins them. Only `hpc run --refit`, or the `refit` job, pins them again.
+    """
+    now = _read_discovery(work)
+    if work.previous is None or work.refit:
+        if now[TRAINING_SET].is_empty():
+            raise StudyError(
+                f"No slide in {work.study.cohorts[work.cohort].slides} can be used, so there is "
+                "nothing to fit on. `hpc check` gives the reason for each."
+            )
+        for table, frame in now.items():
+            work.write(table, frame)
+        return
+    if (pinned := work.previous.settings["discovery"]) != work.cohort:
+        raise StudyError(f"The models are fitted on '{pinned}', not '{work.cohort}'. {REFIT}.")
+    if not work.lake.is_intact(work.previous):
+        raise StudyError(f"Files of training_set are gone from {work.lake.root}. {REFIT}.")
+    work.tables = dict(work.previous.tables)
+    for table, frame in now.items():
+        report_drift(work, table, work.lake.read(table, [work.tables[table.name]]), frame)
+
+
+def follow_up(work: Work, table: Table) -> pl.DataFrame:
+    return work.read(table).filter(endpoint=work.study.survival.endpoint).drop("endpoint")
+
+
+def _read_discovery(work: Work) -> dict[Table, pl.DataFrame]:
+    clinical = clinical_of(work)
+    usable = list_slides(work, clinical).slides.filter(status="pending")
+    frames = {
+        TRAINING_SET: usable.select("slide_id", "patient_id", "sha256", "mpp"),
+        TRAINING_PATIENTS: list_patients(usable, clinical),
+        TRAINING_OUTCOMES: clinical.outcomes if clinical else OUTCOMES.empty(),
+    }
+    return {
+        table: table.conform(
+            frame.join(usable, on="patient_id", how="semi").with_columns(cohort=pl.lit(work.cohort))
+        )
+        for table, frame in frames.items()
+    }

@@ -1,0 +1,1 @@
+"""The survival models: chosen, fitted, applied and explained."""

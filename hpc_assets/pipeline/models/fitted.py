@@ -1,0 +1,63 @@
+"""The stored survival models, loaded for use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import polars as pl
+
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Work
+from hpc_assets.pipeline.models.cox import COX_MODEL, COX_PATIENTS
+from hpc_assets.pipeline.models.further_models import (
+    ARM_PATIENTS,
+    ARM_TERMS,
+    BASELINE_PATIENTS,
+    BASELINE_TERMS,
+)
+from hpc_assets.survival.cox import RidgeCox
+
+HPC_MODEL_TABLES = (COX_MODEL, COX_PATIENTS, ARM_TERMS, ARM_PATIENTS)
+BASELINE_TABLES = (BASELINE_TERMS, BASELINE_PATIENTS)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    cohort: str
+    name: str
+    terms: pl.DataFrame
+    patients: pl.DataFrame
+    """Those that it was fitted on, with their `log_hazard`."""
+
+    @property
+    def cox(self) -> RidgeCox:
+        mean, sd, beta = (self.terms[name].to_numpy() for name in ("mean", "sd", "beta"))
+        return RidgeCox(mean, sd, beta, converged=True)
+
+    @property
+    def resolution(self) -> float:
+        return float(self.terms["resolution"][0])
+
+    def applies_to(self, cohort: str) -> bool:
+        """An arm's name means nothing in another trial."""
+        return ":" not in self.name or cohort == self.cohort
+
+
+def hpc_models(work: Work) -> Iterator[Fitted]:
+    """The fold's model `hpc` and, in fold `all`, the arm models."""
+    if work.only(COX_MODEL).rows:
+        yield Fitted(work.study.discovery, "hpc", work.read(COX_MODEL), work.read(COX_PATIENTS))
+    yield from _in_fold_all(work, ARM_TERMS, ARM_PATIENTS)
+
+
+def baselines(work: Work) -> Iterator[Fitted]:
+    return _in_fold_all(work, *BASELINE_TABLES)
+
+
+def _in_fold_all(work: Work, terms: Table, patients: Table) -> Iterator[Fitted]:
+    if work.fold == "all":
+        for (cohort, model), part in (
+            work.read(terms).partition_by("cohort", "model", as_dict=True).items()
+        ):
+            yield Fitted(
+                cohort, model, part, work.read(patients).filter(cohort=cohort, model=model)
+            )

@@ -1,0 +1,99 @@
+"""The survival models applied to every patient."""
+
+import numpy as np
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.compositions import HPC_COMPOSITIONS, clr_matrix
+from hpc_assets.pipeline.inputs.covariates import covariates_of
+from hpc_assets.pipeline.inputs.intake import COVARIATES, PATIENTS, SLIDES
+from hpc_assets.pipeline.inputs.overlap import shared_patients
+from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+from hpc_assets.pipeline.models.fitted import (
+    BASELINE_TABLES,
+    HPC_MODEL_TABLES,
+    Fitted,
+    baselines,
+    hpc_models,
+)
+from hpc_assets.survival.design import Term, design_matrix
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.nested import with_risk
+
+RISK_SCORES = Table(
+    "risk_scores",
+    "Every patient with a composition, scored by each model, with or without an outcome. Filter on "
+    "`model`. Only `hpc` has numbered folds. An arm model scores its own cohort, in every arm. A "
+    "baseline scores the patients whose covariates or site it knows.",
+    (
+        c.COHORT,
+        c.FOLD,
+        c.MODEL,
+        c.PATIENT_ID,
+        c.LOG_HAZARD,
+        c.RISK_GROUP,
+        Column("is_training", "BOOLEAN", "The model was fitted on this patient's outcome."),
+    ),
+    key=("cohort", "fold", "model", "patient_id"),
+)
+
+
+@Step(
+    group="apply",
+    writes=(RISK_SCORES,),
+    reads=(
+        HPC_COMPOSITIONS,
+        *HPC_MODEL_TABLES,
+        *BASELINE_TABLES,
+        PATIENTS,
+        COVARIATES,
+        SLIDES,
+        TRAINING_SET,
+    ),
+    partitioned_by=("cohort", "fold"),
+    settings=("discovery", "survival.covariates"),
+    checks={"patients_have_covariates": "The clinical baseline can score every patient."},
+    version=2,
+)
+def risk_scores(work: Work) -> None:
+    """Each patient's log hazard, and their risk group by the training patients' median."""
+    compositions, parts = work.read(HPC_COMPOSITIONS), []
+    if compositions.height:
+        for model in hpc_models(work):
+            if model.applies_to(work.cohort):
+                parts.append(_score(work, model, *clr_matrix(compositions, model.resolution)))
+        patients = compositions.select("cohort", "patient_id").unique(maintain_order=True)
+        parts += (_score_baseline(work, model, patients) for model in baselines(work))
+    work.write_parts(RISK_SCORES, parts)
+
+
+def _score(work: Work, model: Fitted, patients: pl.DataFrame, x: Floats) -> pl.DataFrame:
+    seen = model.patients["patient_id"].to_list()
+    if model.cohort == work.study.discovery:
+        training_slides = work.read(TRAINING_SET).filter(pl.col("patient_id").is_in(seen))
+        seen = list(shared_patients(work.read(SLIDES).filter(status="pending"), training_slides))
+    if model.name == "hpc":
+        work.facts["high_risk_above"] = float(np.median(model.patients["log_hazard"]))
+    return with_risk(patients, model.cox.log_hazard(x), model.patients).with_columns(
+        model=pl.lit(model.name), is_training=pl.col("patient_id").is_in(seen)
+    )
+
+
+def _score_baseline(work: Work, model: Fitted, patients: pl.DataFrame) -> pl.DataFrame:
+    terms = [Term(*row) for row in model.terms["covariate", "level"].rows()]
+    x = design_matrix(covariates_of(work, patients, PATIENTS, COVARIATES), terms)
+    is_known = np.isnan(x).sum(axis=1) == 0
+    has_table = work.study.cohorts[work.cohort].clinical is not None
+    if model.name == "clinical" and has_table and not is_known.all():
+        gaps = np.isnan(x).sum(axis=0)
+        names = dict.fromkeys(term.covariate for term, gap in zip(terms, gaps, strict=True) if gap)
+        message = (
+            f"{(~is_known).sum():,} of {len(x):,} patients get no clinical score: their "
+            f"{', '.join(names)} is missing, or has a value that no training patient had. Fill "
+            "it in, or take it out of survival.covariates."
+        )
+        work.report("patients_have_covariates", Problem(work.cohort, message))
+    return _score(work, model, patients.filter(is_known), x[is_known])

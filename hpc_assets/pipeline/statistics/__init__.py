@@ -1,0 +1,1 @@
+"""Tests of the models and of the HPCs against outcomes and molecular data."""

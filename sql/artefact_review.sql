@@ -1,0 +1,10 @@
+-- The artefact clusters, as a table to fill in and name in `artefact_reviews`.
+SELECT
+    clustering,
+    cluster,
+    CASE WHEN decided_by = 'person' THEN if(is_dropped, 'drop', 'keep') END AS decision,
+    reviewer,
+    is_dropped AS now_dropped,
+    fault, faulty_share, n_tiles
+FROM artefacts
+ORDER BY faulty_share DESC, cluster

@@ -1,0 +1,17 @@
+-- Each HPC in each cohort against the discovery cohort: mean share, and shift in SDs of the CLR.
+WITH means AS (
+    SELECT
+        cohort, is_discovery, hpc, count(*) AS n, avg(fraction) AS fraction,
+        avg(clr) AS clr, var_samp(clr) AS variance
+    FROM final.hpc_compositions JOIN cohorts USING (cohort)
+    GROUP BY ALL
+)
+SELECT
+    other.cohort, hpc,
+    other.n AS n_patients,
+    other.fraction AS mean_fraction,
+    discovery.fraction AS discovery_fraction,
+    (other.clr - discovery.clr) / nullif(sqrt((other.variance + discovery.variance) / 2), 0) AS shift_sd
+FROM means other JOIN means discovery USING (hpc)
+WHERE discovery.is_discovery AND NOT other.is_discovery
+ORDER BY other.cohort, abs(shift_sd) DESC, hpc

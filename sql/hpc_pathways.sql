@@ -1,0 +1,5 @@
+-- One HPC's gene sets, the surest first. Takes `--set hpc=N`.
+SELECT cohort, hpc, gene_set, n_genes, nes, q, q_patient
+FROM final.gsea_results
+WHERE hpc = $hpc::INTEGER
+ORDER BY cohort, q_patient, abs(nes) DESC, gene_set

@@ -9,9 +9,10 @@ demo: install
 ui: install
 	DAGSTER_HOME="$(CURDIR)/dagster_home" $(BIN)/dagster dev -w workspace.yaml
 
-# One thread each, since the test processes already share the cores.
+# One thread each, since the test processes already share the cores. Reordered by their number of
+# tests, the files would leave the demo to run last, and alone.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

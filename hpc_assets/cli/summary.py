@@ -25,6 +25,7 @@ def print_header(study: Study) -> None:
 def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequence[Address]) -> None:
     addresses = [address for step in steps for address in graph.addresses(step)]
     commits = list(filter(None, map(lake.head, addresses)))
+    print_problems(lake, commits, most=3)
     print(f"\nComputed {len(computed)} of {len(addresses)} partitions; the rest were up to date.")
     print_header(graph.study)
     print()
@@ -33,7 +34,6 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
         print()
         print_query(lake, graph, "headline", "table")
         print("`nested` and `external` test a model. `selection` chose it, and so is optimistic.")
-    print_problems(lake, commits, most=5)
     print(f"\nThe results are in {lake.catalog}")
     if any(REPORT.name in commit.tables for commit in commits):
         print(f"The report is {lake.root / PAGE}")

@@ -65,13 +65,14 @@ def links(study: Study, step: Step) -> dict[str, dg.MetadataValue[str]]:
 
 
 def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.MetadataValue[str]]:
-    step = graph.steps[commit.address.asset]
-    if step.group == "inputs":
+    step, snapshot = graph.steps[commit.address.asset], Snapshot(lake, graph)
+    # Another command may have moved the inputs on since.
+    if step.group == "inputs" or snapshot.current(commit.address) != commit:
         return {}
     from hpc_assets.report.figures.index import key_drawings
 
     written = {table: [commit.tables[table.name]] for table in step.writes}
-    parts = Snapshot(lake, graph).inputs(commit.address) | written
+    parts = snapshot.inputs(commit.address) | written
     plots = {}
     for drawing in key_drawings(step.name, results_of(graph.study, lake, parts)):
         png = base64.b64encode(render(lake, drawing).png.read_bytes()).decode()

@@ -15,7 +15,6 @@ SCHEMA = pl.Schema(
     {"patient_id": pl.String, "covariate": pl.String, "number": pl.Float64, "level": pl.String}
 )
 _MOST_LEVELS = 20
-_ALWAYS_LEVELS = ("arm", "site")
 
 
 def read_covariates(
@@ -29,7 +28,7 @@ def read_covariates(
             problems.append(_absent(table, covariate))
             continue
         _refuse_outcome(table, covariate, outcome_titles)
-        if name not in _ALWAYS_LEVELS and _is_numeric(table.column(name)):
+        if _is_numeric(table.column(name)):
             numbers = _numbers(table, name)
             rows += ((p, covariate, n, None) for p, n in table.by_id(ids, name, numbers).items())
             problems += _stray_words(table, name, ids, numbers)
@@ -98,7 +97,7 @@ def _stray_words(
 
 def _doubtful_levels(table: Table, name: str, levels: set[str]) -> list[Problem]:
     has_numbers = any(readings_of(_without_percent(level)) for level in levels)
-    if name in _ALWAYS_LEVELS or (0 < len(levels) <= _MOST_LEVELS and not has_numbers):
+    if 0 < len(levels) <= _MOST_LEVELS and not has_numbers:
         return []
     message = (
         f"This column of {table.path} is read as {len(levels):,} categories: "

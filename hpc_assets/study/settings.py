@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 
-STANDARD_COVARIATES = ("age", "sex", "stage")
+PATIENT_COLUMNS = ("age", "sex", "stage", "arm", "site")
 
 
 class Section(BaseModel):
@@ -128,7 +128,10 @@ class Atlas(Section):
 
 
 def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.strip().lower() for name in names))
+    folded = tuple(dict.fromkeys(name.strip().lower() for name in names))
+    if "risk_group" in folded:
+        raise ValueError("risk_group is the model's own term; map your column to another name")
+    return folded
 
 
 class Survival(Section):
@@ -150,7 +153,7 @@ class Survival(Section):
         tuple[Annotated[str, Field(min_length=1)], ...],
         Field(max_length=50),
         AfterValidator(_column_names),
-    ] = STANDARD_COVARIATES
+    ] = ("age", "sex", "stage")
     """Clinical columns for the baseline and the multivariable table. Add any, such as `tsr`."""
     horizons_years: Annotated[
         tuple[Positive, ...], Field(min_length=1, max_length=10), AfterValidator(_sorted_set)
@@ -161,7 +164,7 @@ class Survival(Section):
 
     @property
     def further_covariates(self) -> tuple[str, ...]:
-        return tuple(name for name in self.covariates if name not in STANDARD_COVARIATES)
+        return tuple(name for name in self.covariates if name not in PATIENT_COLUMNS)
 
 
 class Biology(Section):

@@ -13,7 +13,7 @@ def test_the_demo_recovers_its_planted_signal_and_a_second_run_computes_nothing(
     # The demo is small, and the checks rightly say so. Nothing may be wrong with its inputs.
     warnings = set(re.findall(r"Warning: (\w+)", result.stdout + result.stderr))
     assert warnings <= {"multivariable_models_are_whole", "hpcs_are_stable"}
-    assert "synthetic" in (tmp_path / "demo/lake/report/index.html").read_text()
+    assert "Synthetic data" in (tmp_path / "demo/lake/report/index.html").read_text()
 
     demo = StudyFolder(tmp_path / "demo")
     assert demo.sql("SELECT DISTINCT is_synthetic FROM cohorts") == [(True,)]

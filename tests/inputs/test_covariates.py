@@ -60,7 +60,6 @@ def test_shares_among_percentages_are_refused(table):
         ("ki-67", "KI 67", {}, (2, None)),
         ("tsr", "Stroma", {"columns": {"tsr": "Stroma"}}, (2, None)),
         ("pack_years", "Pack years", {}, (2, None)),
-        ("arm", "arm", {}, (None, "2")),
     ],
 )
 def test_ways_to_name_a_column(table, name, title, options, row):

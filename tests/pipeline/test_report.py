@@ -2,13 +2,15 @@ import re
 import shutil
 
 import polars as pl
+from markupsafe import escape
 
 
 def test_the_report_holds_every_figure_and_each_is_saved_twice(finished_study):
     lake = finished_study.folder / "lake"
     page = (lake / "report/index.html").read_text()
     files = [lake / file for (file,) in finished_study.sql("SELECT file FROM report")]
-    assert page.count("data:image/png") >= len(files) > 20
+    assert page.count("<figcaption") >= len(files) > 20
+    assert all(escape(title) in page for (title,) in finished_study.sql("SELECT title FROM report"))
     assert set((lake / "report/figures").iterdir()) == {
         *files,
         *(f.with_suffix(".svg") for f in files),

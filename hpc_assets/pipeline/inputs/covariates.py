@@ -8,7 +8,7 @@ from hpc_assets.pipeline.inputs.intake import COVARIATES
 from hpc_assets.pipeline.inputs.pins import PIN_CHECK, pin_each
 from hpc_assets.pipeline.inputs.roster import clinical_of
 from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS
-from hpc_assets.study.settings import STANDARD_COVARIATES
+from hpc_assets.study.settings import PATIENT_COLUMNS
 
 TRAINING_COVARIATES = COVARIATES.again(
     "training_covariates", "The pinned patients' further clinical columns, as pinned."
@@ -44,7 +44,7 @@ def covariates_of(work: Work, ids: pl.DataFrame, standard: Table, further: Table
     patients, values = aligned(work.read(standard)), work.read(further)
     columns = {"site": patients["site"]}
     for name in work.study.survival.covariates:
-        if name in STANDARD_COVARIATES:
+        if name in PATIENT_COLUMNS:
             columns[name] = patients[name]
         else:
             known = aligned(values.filter(covariate=name))

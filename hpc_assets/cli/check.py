@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from hpc_assets.cli.summary import print_header, print_problems
-from hpc_assets.errors import StudyError
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.expression import read_expression_table
 from hpc_assets.inputs.features import read_features
 from hpc_assets.inputs.grid import read_grid
@@ -16,13 +16,14 @@ from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.reviews import read_artefact_reviews
 from hpc_assets.inputs.rows import file_sha256
 from hpc_assets.inputs.subtypes import read_subtypes
-from hpc_assets.lake.build import StaleInputError, build
+from hpc_assets.lake.build import StaleInputError, build, rehearse
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
+from hpc_assets.pipeline.inputs.pins import DRIFT
 from hpc_assets.pipeline.inputs.roster import cohort_clinical, slide_patients
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.slides.files import find_slides
@@ -32,9 +33,11 @@ from hpc_assets.study.model import Cohort, Study
 def check_inputs(lake: Lake, graph: Graph) -> None:
     study = graph.study
     commits, errors = _build_inputs(lake, graph)
+    drift: list[Problem] = []
     if not errors and lake.head(pin := Address(TRAINING_SET.name)):
         try:
             commits.append(build(lake, graph, pin).commit)
+            drift = _drift_of_other_pins(lake, graph)
         except StudyError as error:
             errors.append(str(error))
     publish(lake, graph)
@@ -55,13 +58,22 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
                 slides.filter(cohort=name), usable.filter(cohort=study.discovery)
             )
             overlaps += overlap_problems(name, shared)
-    print_problems(lake, commits, most=None, extra={"cohorts_are_independent": overlaps})
+    print_problems(
+        lake, commits, most=None, extra={"cohorts_are_independent": overlaps, DRIFT: drift}
+    )
 
     if study.discovery in slides["cohort"] and study.discovery not in usable["cohort"]:
         errors.append(f"No slide of '{study.discovery}' can be used. Mend the problems above.")
     if errors:
         raise StudyError("\n\n".join(dict.fromkeys(errors)))
     print("\nThe study can run: `hpc run`.")
+
+
+def _drift_of_other_pins(lake: Lake, graph: Graph) -> list[Problem]:
+    """Only a run pins a new arm or covariate, so what this check finds can still be mended."""
+    names = (step.name for step in graph.steps.values() if DRIFT in step.checks)
+    pins = [Address(name) for name in names if name != TRAINING_SET.name]
+    return [found for pin in pins if lake.head(pin) for found in rehearse(lake, graph, pin)[DRIFT]]
 
 
 def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:

@@ -50,7 +50,8 @@ def print_problems(
         for check, problems in commit.problems.items():
             title = f"{check} [{commit.address.cohort}]" if commit.address.cohort else check
             by_check[title] |= dict.fromkeys(problems)
-    by_check |= {check: dict.fromkeys(found) for check, found in (extra or {}).items()}
+    for check, more in (extra or {}).items():
+        by_check[check] |= dict.fromkeys(more)
     for title, found in by_check.items():
         if found:
             print(f"\nWarning: {title}")

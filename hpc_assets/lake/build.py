@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from hpc_assets.errors import StudyError
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.lake.commit import NOTES, Address, Commit, Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
@@ -90,6 +90,17 @@ def build(lake: Lake, graph: Graph, address: Address, refit: bool = False) -> Bu
     """
     with lake.lock(graph.steps[address.asset].lock or str(address)):
         return _reuse_or_compute(lake, graph, address, refit)
+
+
+def rehearse(lake: Lake, graph: Graph, address: Address) -> dict[str, list[Problem]]:
+    """What a step would report, without committing its result."""
+    step, inputs = graph.steps[address.asset], Snapshot(lake, graph).inputs(address)
+    work = Work(
+        graph.study, lake, address, inputs, lake.head(address), lake.root / "scratch", False
+    )
+    with lake.lock(step.lock or str(address)):
+        step.run(work)
+    return work.problems
 
 
 def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -> Built:

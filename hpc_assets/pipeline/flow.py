@@ -66,11 +66,12 @@ def patient_flow(work: Work) -> None:
         & ~arm.is_in([name.lower() for name in settings.validation_arms]).fill_null(False)
     )
     stops = [
+        # First, since a pinned patient is evaluated whatever today's files say.
+        (_is_in(evaluated), "evaluated", None),
         (~_is_in(slides), "listed", "no slide"),
         (~_is_in(tiled), "listed", "no slide gave tiles"),
         (~_is_in(work.read(HPC_COMPOSITIONS)), "tiled", f"under {settings.min_tiles} clean tiles"),
         (~_is_in(follow_up(work, OUTCOMES)), "composed", f"no '{settings.endpoint}' outcome"),
-        (_is_in(evaluated), "evaluated", None),
         (~is_discovery & _is_in(shared), "followed", "also in the discovery cohort"),
         (~is_discovery & is_in_other_arm, "followed", "not in a validation arm"),
         (is_discovery & _is_in(evaluated, ("cohort",)), "followed", "added since the last refit"),

@@ -37,6 +37,12 @@ class Results:
     tiles: TileSource
     notes: Sequence[Notes] = ()
 
+    def corrected(self, table: str) -> pl.DataFrame:
+        """A table of tests, with the p-value and limits that a reader should use."""
+        return self.read(table).with_columns(
+            pl.coalesce(f"corrected_{name}", name).alias(name) for name in ("p", "low", "high")
+        )
+
 
 @dataclass(frozen=True)
 class Drawing:

@@ -12,6 +12,7 @@ from hpc_assets.slides.stain import Pixels
 # Light through stained tissue reaches two channels at least, even in a nucleus. One fluorescent
 # dye on a black ground lights one.
 _UNLIT = 8
+_PALE = 180
 
 
 def tissue_mask(rgb: Pixels, background_luma: int, min_chroma: int) -> NDArray[np.bool_]:
@@ -32,13 +33,22 @@ def blur_score(rgb: Pixels) -> float:
 
 def pen_score(rgb: Pixels) -> float:
     """The share of pixels in colours that haematoxylin and eosin cannot mix."""
+    return float(_has_ink_colour(rgb).mean())
+
+
+def ink_score(rgb: Pixels) -> float:
+    """The same without pale pixels, since some scanners show bare glass as blue or green."""
+    return float((_has_ink_colour(rgb) & (rgb.min(axis=2) < _PALE)).mean())
+
+
+def _has_ink_colour(rgb: Pixels) -> NDArray[np.bool_]:
     red, green, blue = (channel.astype(np.int16) for channel in cv2.split(rgb))
     # Both dyes absorb green most, so in stained tissue green is the weakest channel.
     is_green_or_blue = green > red + 12
     # Strong eosin lets more blue through than red ink does, and blood is duller.
     is_red = (red > green + 150) & (blue < green + 12)
     is_black = (red < 60) & (abs(red - green) < 12) & (abs(blue - green) < 16)
-    return float(np.count_nonzero(is_green_or_blue | is_red | is_black) / red.size)
+    return np.asarray(is_green_or_blue | is_red | is_black)
 
 
 def _gradient(luma: cv2.typing.MatLike) -> float:

@@ -1,5 +1,6 @@
 """The survival tables of a finished study, against lifelines and scikit-survival."""
 
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -8,12 +9,14 @@ import polars as pl
 import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.statistics import logrank_test
-from scipy.stats import false_discovery_control
+from scipy.stats import chi2, false_discovery_control
 from sksurv.linear_model import CoxPHSurvivalAnalysis
 from sksurv.metrics import concordance_index_censored, cumulative_dynamic_auc
 from sksurv.util import Surv
 
+from hpc_assets.cli.check import check_inputs
 from hpc_assets.errors import StudyError
+from hpc_assets.pipeline.models import cox
 
 TIGHT = {"precision": 1e-10, "r_precision": 1e-14}
 CASES = [("hospital", "hpc"), ("trial", "hpc"), ("hospital", "clinical")]
@@ -117,9 +120,14 @@ def test_curves_and_log_rank(finished_study, cohort, model):
         assert curve.n_at_risk.iloc[0] == len(groups[name])
     high, low = groups["high"], groups["low"]
     expected = logrank_test(high.time_days, low.time_days, high.event, low.event)
-    assert rows(finished_study, "log_rank", cohort, model).p.item() == pytest.approx(
-        expected.p_value
-    )
+    (found,) = rows(finished_study, "log_rank", cohort, model).itertuples()
+    assert found.p == pytest.approx(expected.p_value)
+    if cohort == "trial":
+        assert np.isnan(found.corrected_p)
+    else:
+        assert found.corrected_p == pytest.approx(chi2.sf(expected.test_statistic / 2, 1))
+        spans = np.log([found.corrected_high / found.corrected_low, found.high / found.low])
+        assert spans[0] == pytest.approx(2**0.5 * spans[1])
 
 
 def test_a_further_covariate_joins_the_baseline_and_the_cox_table_without_a_refit(study):
@@ -221,6 +229,34 @@ def test_a_new_arm_is_pinned_when_asked_for_and_an_unknown_one_is_named(study):
     assert study.sql("FROM arm_terms WHERE model = 'hpc:treated'") == before
     assert_nested_scores_are_fits_to_the_other_folds(study, "trial", "hpc:control+treated")
     assert "arm 'placebo'" in study.problems("arms_have_models")["hpc:placebo"]
+    assert rows(study, "c_differences", "trial", "hpc:control+treated").empty
+
+
+def test_pins_outlast_a_setting_that_is_taken_back_and_the_check_sees_them_drift(study, capsys):
+    models = "SELECT * FROM arm_models UNION ALL BY NAME FROM hazard_ratios WHERE kind = 'nested'"
+    before = study.sql(models)
+    study.edit_table("trial/clinical.csv", lambda table: table.with_columns(os_event=1))
+    study.edit_table("hospital/clinical.csv", lambda table: table[10:])
+    check_inputs(*study.open())
+    assert "training_arm_outcomes: Since the pin" in capsys.readouterr().out
+    study.change(survival={"separate_arms": []})
+    study.run("training_arms")
+    study.change(survival={"separate_arms": [["treated"]]})
+    study.run()
+    assert study.sql(models) == before
+    assert study.sql("SELECT DISTINCT reached FROM patient_flow") == [("evaluated",)]
+
+
+def test_a_fit_that_does_not_converge_gives_no_score_and_the_rest_goes_on(whole_study, monkeypatch):
+    study, fit = whole_study, cox.fit_ridge_cox
+    monkeypatch.setattr(cox, "fit_ridge_cox", lambda *data: replace(fit(*data), converged=False))
+    study.change(survival={"alpha_range": [0.3, 0.3]})
+    study.run()
+    assert "did not converge" in study.problems("fit_converged")["fold all"]
+    models = {model for (model,) in study.sql("SELECT model FROM risk_scores")}
+    assert models == {"clinical", "site", "hpc:treated"}
+    page = (study.folder / "lake/report/index.html").read_text()
+    assert "did not converge" in page.partition('id="survival"')[2].partition("</section>")[0]
 
 
 def test_any_endpoint_of_the_table_can_be_modelled(study):

@@ -285,6 +285,12 @@ def test_cards_and_the_check_agree_on_stability():
     assert cards.STABLE_ABOVE == robustness.STABLE_ABOVE
 
 
+def test_a_corrected_p_value_is_shown_in_place_of_the_ordinary_one():
+    shown = page(whole_study() | {"log_rank": [{"p": 0.011, "corrected_p": 0.072}]})
+    assert "0.072" in shown.text("survival")
+    assert "0.011" not in shown.text("survival")
+
+
 def test_each_hazard_ratio_has_its_own_test_of_proportional_hazards(whole):
     (row,) = (row for row in whole.rows("survival") if row[1] == "x against x")
     assert row[-1] == "0.33"
@@ -330,7 +336,7 @@ def test_methods_state_the_limits(whole):
         "blur and pen were added to z",
         "pairs of patients within a fold",
         "with the scores held fixed",
-        "approximate, since those scores share training patients",
+        "Out-of-fold scores share training patients",
         "have no p-values",
         "Super-clusters are automatic proposals",
         "Nature Communications, 2025",

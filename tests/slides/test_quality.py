@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from hpc_assets.slides.quality import blur_score, pen_score, tissue_mask
+from hpc_assets.slides.quality import blur_score, ink_score, pen_score, tissue_mask
 
 TISSUES = ["complex", "debris", "lymphocytes", "mucosa", "stroma", "tumour"]
 
@@ -32,7 +32,13 @@ def test_blur_rises_with_defocus_and_ignores_contrast(tissue):
 def test_pen_is_the_share_of_inked_pixels(tissue, ink):
     rgb = tissue(64, 64)
     rgb[:16] = ink
-    assert pen_score(rgb) == 0.25
+    assert pen_score(rgb) == ink_score(rgb) == 0.25
+
+
+def test_tinted_glass_is_not_ink(tissue):
+    rgb = tissue(64, 64)
+    rgb[:16] = (218, 234, 250)
+    assert (pen_score(rgb), ink_score(rgb)) == (0.25, 0)
 
 
 @pytest.mark.parametrize("name", TISSUES)
@@ -58,7 +64,7 @@ def test_real_tiles_score_apart_from_their_blurred_copies(real_tiles, name):
     ],
 )
 def test_real_ink_is_found(artefact, name, least):
-    assert pen_score(artefact(name)) > least
+    assert pen_score(artefact(name)) >= ink_score(artefact(name)) > least
 
 
 def test_real_glass_and_a_coverslips_edge_are_neither_tissue_nor_ink(artefact, real_tiles):

@@ -16,7 +16,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, CLUSTER
+from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, CLUSTER, tile_scores
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
 from hpc_assets.progress import progress
@@ -95,8 +95,7 @@ def flag_slides(work: Work, embeddings: dict[str, Path], tiling: pl.DataFrame) -
 
     def flag(shard: Path, pack: Pack) -> pl.DataFrame:
         (space, voter), (ids, z) = load_filter(), read_vectors(shard)
-        scores = pack.index().select(pl.col("blur", "pen").cast(pl.Float32))
-        cluster = voter(space(z, scores))[0][:, 0]
+        cluster = voter(space(z, tile_scores(pack, ids)))[0][:, 0]
         return ids.to_frame().with_columns(cluster=cluster, is_artefact=np.isin(cluster, dropped))
 
     return {

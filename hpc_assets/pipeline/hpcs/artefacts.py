@@ -6,11 +6,12 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import save
 
-from hpc_assets.atlas.artefacts import ArtefactSpace, score_clusters
+from hpc_assets.atlas.artefacts import FAULTS, ArtefactSpace, score_clusters
 from hpc_assets.atlas.gallery import pick_tiles
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.reviews import read_artefact_reviews
 from hpc_assets.lake.files import digest
+from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -20,6 +21,7 @@ from hpc_assets.pipeline.images.tiles import TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, pin
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+from hpc_assets.slides.quality import ink_score
 
 CLUSTER = Column("cluster", "INTEGER", "Cluster of the artefact pass, from 0. It is not an HPC.")
 _CLUSTERING = Column("clustering", "VARCHAR", "Names this clustering, to which a decision is tied.")
@@ -27,7 +29,7 @@ _IS_DROPPED = Column("is_dropped", "BOOLEAN", "The cluster's tiles get no HPC.")
 _REVIEWER = Column("reviewer", "VARCHAR", "Who decided, if a person did and is named.", True)
 _SAMPLED = replace(c.N_TILES, description="Sampled tiles in the cluster.")
 _TILE = (c.PATIENT_ID, c.SLIDE_ID, c.TILE_ID, c.PACK)
-_SCORES = ("blur", "pen", "background")
+_TRACE_OF_PEN = 0.02
 
 ARTEFACT_REVIEWS = Table(
     "artefact_reviews",
@@ -47,7 +49,7 @@ ARTEFACT_SAMPLE = Table(
     (
         CLUSTER,
         *_TILE,
-        *(Column(name, "FLOAT", "As in `tiles`.") for name in _SCORES),
+        *(Column(name, "FLOAT", "As in `tiles`, but tinted glass is not pen.") for name in FAULTS),
         Column("softness", "FLOAT", "Blur, rescaled so that the median tile has 0."),
     ),
     key=("slide_id", "tile_id"),
@@ -59,7 +61,7 @@ ARTEFACTS = Table(
         _CLUSTERING,
         CLUSTER,
         _SAMPLED,
-        *(Column(name, "FLOAT", f"Their median {name} score.") for name in _SCORES),
+        *(Column(name, "FLOAT", f"Their median {name} score.") for name in FAULTS),
         Column("faulty_share", "DOUBLE", "Share of them that are blurred, inked or bare."),
         Column("fault", "VARCHAR", "`blur`, `pen` or `background`, if half are faulty.", True),
         _IS_DROPPED,
@@ -185,16 +187,22 @@ def artefacts(work: Work) -> None:
     )
 
 
+def tile_scores(pack: Pack, tile_ids: pl.Series) -> pl.DataFrame:
+    """Blur, pen and background. The few tiles that may be inked get a closer look."""
+    tiles = pack.index().filter(pl.col("tile_id").is_in(tile_ids.to_list()))
+    ink = [
+        ink_score(pack.read(offset, length)) if pen > _TRACE_OF_PEN else pen
+        for pen, offset, length in tiles["pen", "offset", "length"].rows()
+    ]
+    return tiles.with_columns(pen=pl.Series(ink)).select(pl.col(FAULTS).cast(pl.Float32))
+
+
 def _with_scores(work: Work, tiles: pl.DataFrame) -> pl.DataFrame:
     packs = packs_by_slide(work, work.read(TRAINING_TILING))
     return pl.concat(
-        part.join(
-            packs[slide_id]
-            .index()
-            .select(pl.col("tile_id").cast(pl.Int32), pl.col(_SCORES).cast(pl.Float32)),
-            on="tile_id",
-            maintain_order="left",
-        ).with_columns(pack=pl.lit(packs[slide_id].key))
+        part.hstack(tile_scores(packs[slide_id], part["tile_id"])).with_columns(
+            pack=pl.lit(packs[slide_id].key)
+        )
         for (slide_id,), part in tiles.partition_by("slide_id", as_dict=True).items()
     )
 

@@ -5,7 +5,7 @@ import polars as pl
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.inputs.intake import COVARIATES
-from hpc_assets.pipeline.inputs.pins import PIN_CHECK, pin_each
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, former, pin_each
 from hpc_assets.pipeline.inputs.roster import clinical_of
 from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS
 from hpc_assets.study.settings import PATIENT_COLUMNS
@@ -17,7 +17,7 @@ TRAINING_COVARIATES = COVARIATES.again(
 
 @Step(
     group="fit",
-    writes=(TRAINING_COVARIATES,),
+    writes=(TRAINING_COVARIATES, former(TRAINING_COVARIATES)),
     reads=(TRAINING_PATIENTS,),
     settings=("survival.covariates",),
     checks=PIN_CHECK,

@@ -8,7 +8,8 @@ from hpc_assets.lake.step import Work
 from hpc_assets.progress import log
 
 REFIT = "Run `hpc run --refit`, or the `refit` job in the UI"
-PIN_CHECK = {"pin_matches_inputs": "The files still say what was pinned."}
+DRIFT = "pin_matches_inputs"
+PIN_CHECK = {DRIFT: "The files still say what was pinned."}
 
 
 def pin(work: Work, table: Table, now: pl.DataFrame) -> None:
@@ -19,19 +20,23 @@ def pin(work: Work, table: Table, now: pl.DataFrame) -> None:
     work.write(table, now if pinned is None else pinned)
 
 
+def former(table: Table) -> Table:
+    return table.again(f"former_{table.name}", "Those no longer asked for, in case they are again.")
+
+
 def pin_each(work: Work, table: Table, now: pl.DataFrame, wanted: pl.DataFrame) -> None:
     """Pins the rows for each row of `wanted` when they are first found.
 
     A setting that asks for a new covariate or arm then takes effect without moving other pins.
     """
     now, topic = table.conform(now), wanted.columns
-    pinned = _pinned(work, table)
-    if pinned is not None:
-        pinned = pinned.join(wanted, on=topic, how="semi")
-        report_drift(work, table, pinned, now.join(pinned, on=topic, how="semi"))
-        first_found = now.join(pinned, on=topic, how="anti").join(pinned, on=table.key, how="anti")
-        now = pl.concat([pinned, first_found])
-    work.write(table, now)
+    parts = (_pinned(work, each) for each in (table, former(table)))
+    ever = pl.concat([table.empty(), *(part for part in parts if part is not None)])
+    pinned = ever.join(wanted, on=topic, how="semi")
+    report_drift(work, table, pinned, now.join(pinned, on=topic, how="semi"))
+    first_found = now.join(ever, on=topic, how="anti").join(ever, on=table.key, how="anti")
+    work.write(table, pl.concat([pinned, first_found]))
+    work.write(former(table), ever.join(wanted, on=topic, how="anti"))
 
 
 def report_drift(work: Work, table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> None:
@@ -48,7 +53,7 @@ def report_drift(work: Work, table: Table, pinned: pl.DataFrame, now: pl.DataFra
         )
         # At once, since days of training on the old pin may follow.
         log.warning(f"{table.name}: {message}")
-        work.report("pin_matches_inputs", Problem(table.name, message))
+        work.report(DRIFT, Problem(table.name, message))
 
 
 def _pinned(work: Work, table: Table) -> pl.DataFrame | None:

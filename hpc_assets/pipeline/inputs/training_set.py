@@ -7,7 +7,7 @@ from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS
-from hpc_assets.pipeline.inputs.pins import REFIT, report_drift
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, report_drift
 from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
 
 TRAINING_SET = Table(
@@ -24,7 +24,7 @@ TRAINING_OUTCOMES = OUTCOMES.again("training_outcomes", "Their follow-up, as pin
     group="fit",
     writes=(TRAINING_SET, TRAINING_PATIENTS, TRAINING_OUTCOMES),
     settings=("discovery",),
-    checks={"pin_matches_inputs": "The discovery cohort's files still say what was pinned."},
+    checks=PIN_CHECK,
     always_runs=True,
     lock="headers",
 )

@@ -16,7 +16,7 @@ from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
 from hpc_assets.pipeline.images.tiles import PINNED_SLIDES_CHECK, SLIDE_TILING, pack_pinned
 from hpc_assets.pipeline.inputs.overlap import shared_patients
-from hpc_assets.pipeline.inputs.pins import PIN_CHECK, pin_each
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, former, pin_each
 from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 
@@ -43,6 +43,7 @@ TRAINING_ARM_OUTCOMES = Table(
     ),
     key=("cohort", "patient_id", "endpoint"),
 )
+_PINS = (TRAINING_ARMS, TRAINING_ARM_OUTCOMES)
 ARM_TILING = SLIDE_TILING.again("arm_tiling", "How the pinned arm slides' tiling went.")
 ARM_COMPOSITIONS = HPC_COMPOSITIONS.again(
     "arm_compositions", "The pinned arm patients' compositions, in fold `all`'s HPCs."
@@ -51,7 +52,7 @@ ARM_COMPOSITIONS = HPC_COMPOSITIONS.again(
 
 @Step(
     group="fit",
-    writes=(TRAINING_ARMS, TRAINING_ARM_OUTCOMES),
+    writes=(*_PINS, *map(former, _PINS)),
     reads=(TRAINING_SET,),
     settings=("survival.separate_arms",),
     checks=PIN_CHECK,
@@ -69,7 +70,7 @@ def training_arms(work: Work) -> None:
         orient="row",
     )
     found = [_read_arms(work.at(cohort=cohort), arms) for cohort in cohorts]
-    for table in (TRAINING_ARMS, TRAINING_ARM_OUTCOMES):
+    for table in _PINS:
         parts = (each[table].select(table.schema.names()) for each in found if each)
         pin_each(work, table, pl.concat([table.empty(), *parts], how="vertical_relaxed"), wanted)
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from hpc_assets.errors import Problem, StudyError
+from hpc_assets.errors import Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -159,8 +159,6 @@ def cox_model(work: Work) -> None:
             f"The Cox fit on {training.rows['event'].sum()} events did not converge at alpha "
             f"{alpha:.3g}. Raise the first value of survival.alpha_range, or add follow-up."
         )
-        if work.fold == "all":
-            raise StudyError(message)
         work.report("fit_converged", Problem(f"fold {work.fold}", message))
         return
     terms = pl.DataFrame({"beta": model.beta, "mean": model.mean, "sd": model.sd})

@@ -38,8 +38,8 @@ class Fitted:
         return float(self.terms["resolution"][0])
 
     def applies_to(self, cohort: str) -> bool:
-        """An arm's name means nothing in another trial."""
-        return ":" not in self.name or cohort == self.cohort
+        """The name of an arm or a site may mean something else in another cohort."""
+        return self.name in ("hpc", "clinical") or cohort == self.cohort
 
 
 def hpc_models(work: Work) -> Iterator[Fitted]:

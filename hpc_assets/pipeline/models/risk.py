@@ -26,8 +26,8 @@ from hpc_assets.survival.nested import with_risk
 RISK_SCORES = Table(
     "risk_scores",
     "Every patient with a composition, scored by each model, with or without an outcome. Filter on "
-    "`model`. Only `hpc` has numbered folds. An arm model scores its own cohort, in every arm. A "
-    "baseline scores the patients whose covariates or site it knows.",
+    "`model`. Only `hpc` has numbered folds. `site` and an arm model score only their own "
+    "cohort, in every arm. A baseline scores the patients whose covariates it knows.",
     (
         c.COHORT,
         c.FOLD,
@@ -66,7 +66,9 @@ def risk_scores(work: Work) -> None:
             if model.applies_to(work.cohort):
                 parts.append(_score(work, model, *clr_matrix(compositions, model.resolution)))
         patients = compositions.select("cohort", "patient_id").unique(maintain_order=True)
-        parts += (_score_baseline(work, model, patients) for model in baselines(work))
+        for model in baselines(work):
+            if model.applies_to(work.cohort):
+                parts.append(_score_baseline(work, model, patients))
     work.write_parts(RISK_SCORES, parts)
 
 

@@ -40,14 +40,15 @@ EVALUATION = Table(
         replace(c.N_PATIENTS, description="Patients evaluated."),
         c.N_EVENTS,
         Column("c_index", "DOUBLE", "Harrell's C; if nested, over pairs within a fold.", True),
-        Column("c_low", "DOUBLE", "Start of the 95% bootstrap interval over patients.", True),
+        Column("c_low", "DOUBLE", "Start of the 95% bootstrap interval, widened if nested.", True),
         Column("c_high", "DOUBLE", "Its end.", True),
     ),
     key=("cohort", "model", "endpoint", "kind"),
 )
 C_DIFFERENCES = Table(
     "c_differences",
-    "A model's C-index less a baseline's, on the patients that both have scored.",
+    "A model's C-index less a baseline's, on the patients that both have scored. The baselines "
+    "are fitted on the discovery cohort, so another cohort's arm model has no row.",
     (
         *GROUP,
         Column("baseline", "VARCHAR", "`clinical` or `site`."),
@@ -103,14 +104,17 @@ def _c_index(work: Work, group: Scored) -> tuple[object, ...]:
         interval = bootstrap_c(
             time, event, score, work.study.seed, settings.bootstrap_draws, group.strata
         )
-    if c_index is None and group.model != "site":
+    if c_index is None:
         message = (
             f"No C-index for {group.model}: {len(time)} independent patients have a score and an "
             f"outcome for '{settings.endpoint}', with {event.sum()} events, and it needs "
             f"{LEAST_EVENTS} that others outlive. Check the clinical table."
         )
         work.report(_CHECK, Problem(group.cohort, message))
-    found = (len(time), event.sum(), c_index, *(interval or (None, None)))
+    limits = (
+        group.interval(c_index, *interval) if c_index is not None and interval else (None, None)
+    )
+    found = (len(time), event.sum(), c_index, *limits)
     return (group.cohort, group.model, settings.endpoint, group.kind, *found)
 
 
@@ -118,7 +122,8 @@ def _difference(work: Work, group: Scored, baseline: Scored) -> tuple[object, ..
     theirs = baseline.rows.select("patient_id", theirs="log_hazard")
     both = replace(group, rows=group.rows.join(theirs, on="patient_id", maintain_order="left"))
     (time, event), study = both.outcomes, work.study
-    if event.sum() < LEAST_EVENTS:
+    # A model fitted within a cohort would have an unfair start on a baseline fitted elsewhere.
+    if event.sum() < LEAST_EVENTS or group.kind != baseline.kind:
         return None
     found = c_difference(
         time,
@@ -130,4 +135,6 @@ def _difference(work: Work, group: Scored, baseline: Scored) -> tuple[object, ..
         both.strata,
     )
     labels = (group.cohort, group.model, group.kind, baseline.model)
-    return (*labels, len(time), event.sum(), *found) if found else None
+    if found is None:
+        return None
+    return (*labels, len(time), event.sum(), found[0], *both.interval(*found, bounds=(-1, 1)))

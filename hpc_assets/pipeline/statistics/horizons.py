@@ -78,7 +78,9 @@ def time_auc(work: Work) -> None:
                 study.seed,
                 study.survival.bootstrap_draws,
             )
-            rows.append((group.cohort, group.model, group.kind, years, *found))
+            rows.append(
+                (group.cohort, group.model, group.kind, years, found[0], *group.interval(*found))
+            )
     work.write(TIME_AUC, TIME_AUC.from_rows(rows))
 
 

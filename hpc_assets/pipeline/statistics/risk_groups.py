@@ -8,8 +8,9 @@ from hpc_assets.errors import NotEstimableError, Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.inputs.covariates import covariates_of
+from hpc_assets.pipeline.inputs.covariates import TRAINING_COVARIATES, covariates_of
 from hpc_assets.pipeline.inputs.intake import COVARIATES, PATIENTS
+from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS
 from hpc_assets.pipeline.models.model_data import BASELINES
 from hpc_assets.pipeline.statistics.validation import (
     GROUP,
@@ -21,11 +22,23 @@ from hpc_assets.pipeline.statistics.validation import (
 from hpc_assets.survival import curves
 from hpc_assets.survival.cox_table import cox_table
 from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.shared_training import corrected_p, widened_ratio
 
 _LEVEL = 0.05
 _REFERENCE = {"risk_group": "low"}
 _CHI2 = Column("chi2", "DOUBLE", "The test's statistic.")
 _P = Column("p", "DOUBLE", "Its p-value.")
+_CORRECTED = (
+    Column(
+        "corrected_p",
+        "DOUBLE",
+        "For a nested risk group, use this in place of `p`, which is too small because the "
+        "folds share training patients. Otherwise null.",
+        True,
+    ),
+    Column("corrected_low", "DOUBLE", "Likewise in place of `low`.", True),
+    Column("corrected_high", "DOUBLE", "Likewise in place of `high`.", True),
+)
 _COVARIATE = Column("covariate", "VARCHAR", "`risk_group`, or a clinical column.")
 
 KAPLAN_MEIER = Table(
@@ -56,6 +69,7 @@ LOG_RANK = Table(
         Column("hazard_ratio", "DOUBLE", "High over low; null if it has no finite estimate.", True),
         c.LOW,
         c.HIGH,
+        *_CORRECTED,
     ),
     key=GROUP_KEY,
 )
@@ -73,6 +87,7 @@ HAZARD_RATIOS = Table(
         c.LOW,
         c.HIGH,
         Column("p", "DOUBLE", "Wald's p-value."),
+        *_CORRECTED,
     ),
     key=(*GROUP_KEY, "covariate", "level"),
 )
@@ -114,8 +129,8 @@ def kaplan_meier(work: Work) -> None:
 @Step(
     group="survival",
     writes=(HAZARD_RATIOS, PROPORTIONAL_HAZARDS),
-    reads=(VALIDATION_SCORES, PATIENTS, COVARIATES),
-    settings=("survival.covariates",),
+    reads=(VALIDATION_SCORES, PATIENTS, COVARIATES, TRAINING_PATIENTS, TRAINING_COVARIATES),
+    settings=("discovery", "survival.covariates"),
     checks={
         "multivariable_models_are_whole": "Each was fitted with all its terms, on enough events.",
         "hazards_are_proportional": f"No risk group's test, and no global test, has p < {_LEVEL}.",
@@ -125,14 +140,21 @@ def hazard_ratios(work: Work) -> None:
     """What the risk group adds to the clinical covariates, with a proportional-hazards test."""
     terms, tests, check = [], [], "multivariable_models_are_whole"
     for group in (group for group in scored_groups(work) if group.model not in BASELINES):
-        clinical = covariates_of(work, group.rows, PATIENTS, COVARIATES)
+        is_pinned = group.cohort == work.study.discovery
+        tables = (TRAINING_PATIENTS, TRAINING_COVARIATES) if is_pinned else (PATIENTS, COVARIATES)
+        clinical = covariates_of(work, group.rows, *tables)
         covariates = group.rows.select("risk_group").with_columns(
             clinical[name] for name in work.study.survival.covariates
         )
         with work.attempt(check, str(group)):
             table = cox_table(covariates, *group.outcomes, _REFERENCE)
             work.report(check, *(Problem(str(group), note) for note in table.notes))
-            terms.append(group.label(table.terms))
+            risk = table.terms.filter(covariate="risk_group")["p", "hazard_ratio", "low", "high"]
+            corrected = {
+                column.name: pl.when(covariate="risk_group").then(pl.lit(value, pl.Float64))
+                for column, value in zip(_CORRECTED, _corrected(group, *risk.row(0)), strict=True)
+            }
+            terms.append(group.label(table.terms).with_columns(**corrected))
             sizes = {"n_patients": table.n_patients, "n_events": table.n_events}
             tests.append(group.label(table.proportional_hazards).with_columns(**sizes))
             _report_drifting_hazards(work, group, table.proportional_hazards)
@@ -151,16 +173,17 @@ def _compare(work: Work, group: Scored) -> tuple[object, ...]:
     with work.attempt("risk_groups_can_be_compared", str(group)):
         terms = cox_table(group.rows.select("risk_group"), time, event, _REFERENCE).terms
         ratio = terms["hazard_ratio", "low", "high"].row(0)
-    return (
-        group.cohort,
-        group.model,
-        group.kind,
-        len(time),
-        event.sum(),
-        test.chi2,
-        test.p,
-        *ratio,
-    )
+    found = (len(time), event.sum(), test.chi2, test.p, *ratio, *_corrected(group, test.p, *ratio))
+    return (group.cohort, group.model, group.kind, *found)
+
+
+def _corrected(
+    group: Scored, p: float, ratio: float | None, low: float | None, high: float | None
+) -> tuple[float | None, ...]:
+    if group.kind != "nested":
+        return None, None, None
+    limits = widened_ratio(ratio, low, high) if ratio and low and high else (None, None)
+    return corrected_p(p), *limits
 
 
 def _report_drifting_hazards(work: Work, group: Scored, tests: pl.DataFrame) -> None:

@@ -14,6 +14,7 @@ from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET, follow_up
 from hpc_assets.pipeline.models.nested import NESTED_SCORES
 from hpc_assets.pipeline.models.risk import RISK_SCORES
+from hpc_assets.survival.shared_training import widened
 
 GROUP = (c.COHORT, c.MODEL, c.KIND)
 GROUP_KEY = ("cohort", "model")
@@ -84,6 +85,12 @@ class Scored:
     @property
     def strata(self) -> pl.Series | None:
         return self.rows["held_out_fold"] if self.kind == "nested" else None
+
+    def interval(
+        self, estimate: float, low: float, high: float, bounds: tuple[float, float] = (0, 1)
+    ) -> tuple[float, float]:
+        """A bootstrap interval, widened if the scores share training patients."""
+        return widened(estimate, low, high, bounds) if self.kind == "nested" else (low, high)
 
     def label(self, frame: pl.DataFrame) -> pl.DataFrame:
         names = ("cohort", "model", "kind")

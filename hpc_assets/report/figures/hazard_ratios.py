@@ -37,7 +37,7 @@ _MOST_HPCS = 12
 
 
 def hazard_ratio_drawings(results: Results) -> Iterator[Drawing]:
-    for cohort, model, terms in by_model(results, results.read("hazard_ratios")):
+    for cohort, model, terms in by_model(results, results.corrected("hazard_ratios")):
         tests = results.read("proportional_hazards").filter(cohort=cohort, model=model)
         ordered = terms.sort(pl.col("covariate") != "risk_group", maintain_order=True)
         yield drawing(

@@ -33,7 +33,8 @@ _COLUMNS = (
     "high",
 )
 _SOURCES = {
-    "nested": "Each patient was scored by a model chosen and fitted without their fold.",
+    "nested": "Each patient was scored by a model chosen and fitted without their fold. The "
+    "p-value and the ratio's interval allow for the folds sharing training patients.",
     "external": "The patients were scored by the final model, which saw none of them.",
 }
 _AXES_LEFT, _AXES_WIDTH, _HEIGHT = 1.35, 6.9, 3.4
@@ -41,7 +42,10 @@ _AXES_LEFT, _AXES_WIDTH, _HEIGHT = 1.35, 6.9, 3.4
 
 def survival_drawings(results: Results) -> Iterator[Drawing]:
     for cohort, model, steps in by_model(results, results.read("kaplan_meier")):
-        test, kind = results.read("log_rank").filter(cohort=cohort, model=model), steps["kind"][0]
+        test, kind = (
+            results.corrected("log_rank").filter(cohort=cohort, model=model),
+            steps["kind"][0],
+        )
         yield drawing(
             results,
             partial(

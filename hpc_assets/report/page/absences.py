@@ -32,7 +32,7 @@ def _if_empty(results: Results, table: str, causes: list[str]) -> list[str]:
 def _model(results: Results) -> list[str]:
     study, chosen = results.study, first_row(results.read("chosen_model"))
     if chosen and chosen["alpha"] is not None:
-        return []
+        return messages(results, "cox_model") if results.read("cox_model").is_empty() else []
     if study.cohorts[study.discovery].clinical is None:
         key = f"cohorts.{study.discovery}.clinical"
         return [f"There is no survival model, because study.yaml has no `{key}`."]

@@ -41,8 +41,10 @@ def survival_tables(results: Results) -> SurvivalTables:
         differences=differences.to_dicts(),
         fits=_fits(results),
         nested_choices=read("nested_choices", "held_out_fold").to_dicts(),
-        log_rank=read("log_rank").to_dicts(),
-        multivariable=_multivariable(read("hazard_ratios"), read("proportional_hazards")),
+        log_rank=_in_order(results, results.corrected("log_rank")).to_dicts(),
+        multivariable=_multivariable(
+            _in_order(results, results.corrected("hazard_ratios")), read("proportional_hazards")
+        ),
         auc=read("time_auc", "horizon_years").to_dicts(),
         score_interactions=interactions.filter(pl.col("hpc").is_null()).to_dicts(),
         hpc_interactions=_by_model(interactions.drop_nulls("hpc")),

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import dagster as dg
 
 from hpc_assets.defs.instance import RUN_LOCK
-from hpc_assets.defs.metadata import check_results, column_schema, describe, links
+from hpc_assets.defs.metadata import check_results, column_schema, describe, link
 from hpc_assets.defs.partitions import address_of, partitions_of
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import build
@@ -32,14 +32,13 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
 
     @dg.asset(
         name=step.name,
-        description=("Synthetic data. " if study.synthetic else "") + step.description,
+        description=("Synthetic data. " if study.synthetic else "") + step.description + link(step),
         group_name=step.group,
         deps=sorted(graph.parents(step)),
         partitions_def=partitions,
         code_version=digest(step.version, settings_of(study, step.settings)),
         metadata={"dagster/column_schema": column_schema(table), "dagster/table_name": table.name}
-        | also
-        | links(study, step),
+        | also,
         check_specs=_check_specs(step, partitions),
         required_resource_keys={RUN_LOCK},
     )

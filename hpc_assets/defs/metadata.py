@@ -1,12 +1,15 @@
 """What the UI shows of a commit. Users' text goes in tables, which are not rendered as Markdown."""
 
 import base64
+import io
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
+from PIL import Image
 
 from hpc_assets.lake.build import Built, Snapshot
 from hpc_assets.lake.commit import Commit
@@ -17,9 +20,10 @@ from hpc_assets.lake.store import Lake, read_files
 from hpc_assets.pipeline.report import PAGE, REPORT
 from hpc_assets.pipeline.results import render, results_of
 from hpc_assets.report.server import REPORT_URL
-from hpc_assets.study.model import Study
 
 _PREVIEW_ROWS = 8
+_LONGEST_PREVIEW = 80
+_PLOT_WIDTH = 1000
 _PROBLEMS_SHOWN = 100
 
 
@@ -45,23 +49,21 @@ def describe(lake: Lake, graph: Graph, built: Built) -> dict[str, Any]:
     first_file = lake.paths([stored])[:1]
     rows = read_files(first_file, limit=_PREVIEW_ROWS).to_dicts() if first_file else []
     return {
+        **_plots(lake, graph, commit),
+        **({"report": dg.MetadataValue.path(lake.root / PAGE)} if PAGE in stored.documents else {}),
         "dagster/row_count": sum(each.tables[table.name].rows for each in partitions),
         **({"dagster/partition_row_count": stored.rows} if step.partitioned_by else {}),
-        "preview": _table(rows, table.schema),
+        "preview": _table(({n: _cell(v) for n, v in row.items()} for row in rows), table.schema),
         "recomputed": built.is_new,
         "settings": dg.MetadataValue.json(commit.settings),
         **commit.facts,
-        **_plots(lake, graph, commit),
-        **({"report": dg.MetadataValue.path(lake.root / PAGE)} if PAGE in stored.documents else {}),
     }
 
 
-def links(study: Study, step: Step) -> dict[str, dg.MetadataValue[str]]:
+def link(step: Step) -> str:
     """A browser follows no `file:` link from a served page, so `hpc ui` serves the report too."""
-    if REPORT not in step.writes:
-        return {}
-    address = os.environ.get(REPORT_URL) or (study.lake / PAGE).as_uri()
-    return {"open_report": dg.MetadataValue.url(address)}
+    address = os.environ.get(REPORT_URL)
+    return f" [Open the report]({address})" if address and REPORT in step.writes else ""
 
 
 def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.MetadataValue[str]]:
@@ -75,9 +77,18 @@ def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.Metadata
     parts = snapshot.inputs(commit.address) | written
     plots = {}
     for drawing in key_drawings(step.name, results_of(graph.study, lake, parts)):
-        png = base64.b64encode(render(lake, drawing).png.read_bytes()).decode()
-        plots[f"plot: {drawing.title}"] = dg.MetadataValue.md(f"![](data:image/png;base64,{png})")
+        plots[f"plot: {drawing.title}"] = _picture(render(lake, drawing).png)
     return plots
+
+
+def _picture(png: Path) -> dg.MarkdownMetadataValue:
+    """Dagster's dialog crops a picture that is wider than itself."""
+    with Image.open(png) as image:
+        image.thumbnail((_PLOT_WIDTH, image.height), Image.Resampling.LANCZOS)
+        image.save(small := io.BytesIO(), "png")
+    return dg.MetadataValue.md(
+        f"![](data:image/png;base64,{base64.b64encode(small.getvalue()).decode()})"
+    )
 
 
 def check_results(commit: Commit) -> list[dg.AssetCheckResult]:
@@ -98,11 +109,13 @@ def check_results(commit: Commit) -> list[dg.AssetCheckResult]:
 
 
 def _table(rows: Iterable[Mapping[str, Any]], names: Iterable[str]) -> dg.TableMetadataValue:
-    records = [dg.TableRecord({name: _cell(value) for name, value in row.items()}) for row in rows]
+    records = [dg.TableRecord(dict(row)) for row in rows]
     return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(n) for n in names]))
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > _LONGEST_PREVIEW:
+        return value[:_LONGEST_PREVIEW] + "..."
     if isinstance(value, list):
         return f"[{value[0]:.3g}, ...] ({len(value)} values)"
     return float(f"{value:.5g}") if isinstance(value, float) else value

@@ -7,6 +7,7 @@ import pytest
 
 from hpc_assets.defs.definitions import definitions
 from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.report.server import REPORT_URL
 
 
 @pytest.fixture
@@ -47,3 +48,10 @@ def test_each_asset_is_described_and_named_like_its_function(assets):
         assert step.compute.__name__ == step.name
         assert assets[step.name].description.removeprefix("Synthetic data. ")
         assert assets[step.name].metadata["dagster/column_schema"].columns
+
+
+def test_the_report_is_linked_when_it_is_served(finished_study, monkeypatch):
+    monkeypatch.setenv(REPORT_URL, "http://127.0.0.1:3001/")
+    specs = definitions(finished_study.path).resolve_all_asset_specs()
+    linked = [spec.key.path for spec in specs if "](http://127.0.0.1:3001/)" in spec.description]
+    assert linked == [["report"]]

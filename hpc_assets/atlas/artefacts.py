@@ -18,7 +18,7 @@ class ArtefactSpace:
     """z, with blur and pen as two more dimensions.
 
     Stain normalisation hides both from the encoder, and training teaches it to overlook the rest.
-    In z alone, a blurred tile lies among the sharp ones of its tissue.
+    In z alone, many blurred tiles lie among the sharp ones of their tissue.
     """
 
     median_blur: float

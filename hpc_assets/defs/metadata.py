@@ -67,12 +67,12 @@ def link(step: Step) -> str:
 
 
 def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.MetadataValue[str]]:
+    from hpc_assets.report.figures.index import has_key_drawings, key_drawings
+
     step, snapshot = graph.steps[commit.address.asset], Snapshot(lake, graph)
     # Another command may have moved the inputs on since.
-    if step.group == "inputs" or snapshot.current(commit.address) != commit:
+    if not has_key_drawings(step.name) or snapshot.current(commit.address) != commit:
         return {}
-    from hpc_assets.report.figures.index import key_drawings
-
     written = {table: [commit.tables[table.name]] for table in step.writes}
     parts = snapshot.inputs(commit.address) | written
     plots = {}

@@ -1,6 +1,6 @@
 """Materialising a study as a series of Dagster runs, since one run has one partition."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import dagster as dg
@@ -27,16 +27,21 @@ def walk(
     """Bring `steps` up to date. Returns the partitions that had to be computed."""
     assets = [as_asset(graph, step) for step in graph.steps.values()]
     computed: list[Address] = []
+
+    def bring_up(neighbours: Iterable[Step]) -> None:
+        nonlocal refit
+        for addresses in zip(*map(graph.addresses, neighbours), strict=True):
+            if due := _due(instance, lake, graph, addresses):
+                names = _materialise(instance, lake, assets, due, refit)
+                computed.extend(address for address in due if address.asset in names)
+                refit &= not any(graph.steps[a.asset].runs_on_refit for a in due)
+
     restarts_left = _MOST_RESTARTS
     while True:
         try:
             for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
                 try:
-                    for addresses in zip(*map(graph.addresses, neighbours), strict=True):
-                        if due := _due(instance, lake, graph, addresses):
-                            names = _materialise(instance, lake, assets, due, refit)
-                            computed += (address for address in due if address.asset in names)
-                            refit &= not any(graph.steps[a.asset].runs_on_refit for a in due)
+                    bring_up(neighbours)
                 finally:
                     publish(lake, graph)
             return list(dict.fromkeys(computed))

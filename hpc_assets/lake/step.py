@@ -41,6 +41,7 @@ class Work:
     tables: dict[str, Stored] = field(default_factory=dict)
     problems: dict[str, list[Problem]] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)
+    _frames: dict[Table, pl.DataFrame] = field(default_factory=dict)
 
     @property
     def cohort(self) -> str:
@@ -56,7 +57,9 @@ class Work:
         return replace(self, address=self.address._replace(**partition))
 
     def read(self, table: Table) -> pl.DataFrame:
-        return self.lake.read(table, self.inputs[table])
+        if table not in self._frames:
+            self._frames[table] = self.lake.read(table, self.inputs[table])
+        return self._frames[table]
 
     def paths(self, table: Table) -> list[Path]:
         return self.lake.paths(self.inputs[table])

@@ -10,7 +10,7 @@ from hpc_assets.pipeline.images.tiles import SLIDE_TILING
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.overlap import shared_patients
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET, follow_up
-from hpc_assets.pipeline.statistics.validation import VALIDATION_SCORES
+from hpc_assets.pipeline.statistics.validation import VALIDATION_SCORES, is_in_validation_arms
 
 _KEY = ("cohort", "patient_id")
 
@@ -59,12 +59,6 @@ def patient_flow(work: Work) -> None:
         part.filter(pl.col("patient_id").is_in(list(shared_patients(part, pinned))))
         for part in slides.partition_by("cohort")
     )
-    arm = pl.col("arm").str.to_lowercase()
-    is_in_other_arm = (
-        pl.lit(bool(settings.validation_arms))
-        & arm.is_not_null().any().over("cohort")
-        & ~arm.is_in([name.lower() for name in settings.validation_arms]).fill_null(False)
-    )
     stops = [
         # First, since a pinned patient is evaluated whatever today's files say.
         (_is_in(evaluated), "evaluated", None),
@@ -73,7 +67,7 @@ def patient_flow(work: Work) -> None:
         (~_is_in(work.read(HPC_COMPOSITIONS)), "tiled", f"under {settings.min_tiles} clean tiles"),
         (~_is_in(follow_up(work, OUTCOMES)), "composed", f"no '{settings.endpoint}' outcome"),
         (~is_discovery & _is_in(shared), "followed", "also in the discovery cohort"),
-        (~is_discovery & is_in_other_arm, "followed", "not in a validation arm"),
+        (~is_discovery & ~is_in_validation_arms(work), "followed", "not in a validation arm"),
         (is_discovery & _is_in(evaluated, ("cohort",)), "followed", "added since the last refit"),
         (pl.lit(True), "followed", "no model could be evaluated"),
     ]

@@ -1,6 +1,5 @@
 """The study report, and its figures as files."""
 
-import re
 from pathlib import Path
 
 from hpc_assets.lake.schema import Column, Table
@@ -75,18 +74,10 @@ def report(work: Work) -> None:
     pictures = []
     for asset, drawing in progress(drawings, len(drawings), "Drawing figures"):
         files = render(work.lake, drawing)
-        stem = _free_stem(drawing.name, documents)
+        stem = f"report/figures/{drawing.name}"
         documents |= {f"{stem}{file.suffix}": file for file in files}
         rows.append((len(rows) + 1, f"{stem}.png", drawing.title, drawing.caption))
         pictures.append((asset, drawing, files.png.read_bytes()))
     documents[PAGE] = work.lake.keep(report_html(results, pictures).encode(), ".html")
     work.write(REPORT, REPORT.from_rows(rows))
     work.attach(REPORT, documents)
-
-
-def _free_stem(name: str, taken: dict[str, Path]) -> str:
-    """Names hold users' cohorts and arms, which may hold anything."""
-    stem = "report/figures/" + re.sub(r"[\W_]+", "_", name.lower())[:60]
-    while f"{stem}.png" in taken:
-        stem += "_"
-    return stem

@@ -51,10 +51,7 @@ def choose_and_fit(patients: pl.DataFrame, candidates: Candidates, alphas: Float
     resolution, alpha, c_index = best
     model = fit_ridge_cox(varying[resolution], time, event, alpha)
     if not model.converged:
-        raise NotEstimableError(
-            f"The Cox fit on {event.sum()} events did not converge at alpha {alpha:.3g}. "
-            "Raise the first value of survival.alpha_range, or add follow-up."
-        )
+        raise NotEstimableError(why_not_converged(event.sum(), alpha))
     training = patients.with_columns(log_hazard=model.log_hazard(varying[resolution]))
     return Chosen(resolution, alpha, c_index, model, training)
 
@@ -85,17 +82,28 @@ def with_risk(patients: pl.DataFrame, log_hazard: Floats, training: pl.DataFrame
     return patients.with_columns(log_hazard=log_hazard, risk_group=groups)
 
 
-def _cross_validate(patients: pl.DataFrame, candidates: Candidates, alphas: Floats) -> pl.DataFrame:
+def score_held_out(patients: pl.DataFrame, x: Floats, fold: str, alphas: Floats) -> pl.DataFrame:
+    """For each `alpha`, the `c_index` in this `fold` of a fit to the others; null without one."""
+    test = (patients["fold"] == fold).to_numpy()
     time, event = patients["time_days"].to_numpy(), patients["event"].to_numpy()
-    parts = []
-    for fold in patients["fold"].unique().sort():
-        test = (patients["fold"] == fold).to_numpy()
-        for resolution, x in candidates.items():
-            sides = (each[side] for side in (~test, test) for each in (x, time, event))
-            train_x, train_time, train_event, test_x, test_time, test_event = sides
-            c_index = score_alphas(
-                train_x, train_time, train_event, test_x, test_time, test_event, alphas
-            )
-            labels = {"fold": pl.lit(fold), "resolution": pl.lit(resolution, pl.Float64)}
-            parts.append(pl.DataFrame({"alpha": alphas, "c_index": c_index}).with_columns(**labels))
-    return pl.concat(parts)
+    c_index = score_alphas(
+        x[~test], time[~test], event[~test], x[test], time[test], event[test], alphas
+    )
+    return pl.DataFrame({"alpha": alphas, "c_index": c_index, "fold": fold}, nan_to_null=True)
+
+
+def why_not_converged(events: int, alpha: float) -> str:
+    return (
+        f"The Cox fit on {events} events did not converge at alpha {alpha:.3g}. "
+        "Raise the first value of survival.alpha_range, or add follow-up."
+    )
+
+
+def _cross_validate(patients: pl.DataFrame, candidates: Candidates, alphas: Floats) -> pl.DataFrame:
+    return pl.concat(
+        score_held_out(patients, x, fold, alphas).with_columns(
+            resolution=pl.lit(resolution, pl.Float64)
+        )
+        for fold in patients["fold"].unique().sort()
+        for resolution, x in candidates.items()
+    )

@@ -17,6 +17,7 @@ from hpc_assets.lake.step import Step, Work
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, CLUSTER, tile_scores
+from hpc_assets.pipeline.hpcs.tile_sample import voter_of
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
 from hpc_assets.progress import progress
@@ -110,8 +111,5 @@ def flag_slides(work: Work, embeddings: dict[str, Path], tiling: pl.DataFrame) -
 
 
 def _load_filter(work: Work) -> tuple[ArtefactSpace, "Voter"]:
-    from hpc_assets.atlas.voting import Voter
-
-    model = load(work.model(ARTEFACT_CLUSTERS))
-    voter = Voter(model["points"], model["labels"], int(model["neighbours"][0]))
-    return ArtefactSpace(*model["space"].tolist()), voter
+    arrays = load(work.model(ARTEFACT_CLUSTERS))
+    return ArtefactSpace(*arrays["space"].tolist()), voter_of(arrays)

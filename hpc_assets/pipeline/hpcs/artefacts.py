@@ -15,7 +15,12 @@ from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.tile_sample import FEWEST_NEIGHBOURS, neighbours_in, sample_tiles
+from hpc_assets.pipeline.hpcs.tile_sample import (
+    FEWEST_NEIGHBOURS,
+    neighbours_in,
+    sample_tiles,
+    voter_arrays,
+)
 from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.images.tiles import TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.inputs.folds import FOLDS
@@ -133,7 +138,7 @@ def artefact_clusters(work: Work) -> None:
     # The letter keeps a spreadsheet from taking the name for a number.
     name = "c" + digest(tiles["pack", "tile_id", "cluster"].rows())[:11]
     sizes = tiles.group_by("cluster").agg(n_tiles=pl.len(), clustering=pl.lit(name))
-    arrays = {"points": points, "labels": labels, "neighbours": np.array([neighbours])}
+    arrays = voter_arrays(points, labels, neighbours)
     work.write(ARTEFACT_CLUSTERS, sizes, save(arrays | {"space": np.array(astuple(space))}))
     work.write(ARTEFACT_SAMPLE, tiles)
 

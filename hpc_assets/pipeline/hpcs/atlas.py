@@ -2,7 +2,6 @@
 
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -21,14 +20,13 @@ from hpc_assets.pipeline.hpcs.tile_sample import (
     clean_vectors,
     neighbours_in,
     sample_tiles,
+    voter_arrays,
+    voter_of,
 )
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.progress import progress
-
-if TYPE_CHECKING:
-    from hpc_assets.atlas.voting import Voter
 
 Labels = NDArray[np.int32]
 
@@ -119,7 +117,7 @@ def atlas(work: Work) -> None:
         for hpc, size in enumerate(np.bincount(column).tolist())
     ]
     work.facts |= {"sampled_tiles": len(z), "neighbours": neighbours}
-    model = save({"z": z, "labels": labels, "neighbours": np.array([neighbours])})
+    model = save(voter_arrays(z, labels, neighbours))
     work.write(ATLAS, pl.DataFrame(sizes, ["resolution", "hpc", "n_tiles"], orient="row"), model)
     edges = (edge_counts(graph, each).with_columns(resolution=r) for r, each in by_resolution)
     work.write_parts(ATLAS_EDGES, edges)
@@ -144,7 +142,7 @@ def label_slides(
     resolutions = work.read(ATLAS)["resolution"].unique().sort().to_numpy()
     if not len(resolutions):
         return {}
-    load_voter = cache(partial(_load_voter, work))
+    load_voter = cache(lambda: voter_of(load(work.model(ATLAS))))
 
     def vote(slide_id: str) -> pl.DataFrame:
         ids, z = clean_vectors(embeddings[slide_id], flags.get(slide_id))
@@ -177,10 +175,3 @@ def read_sample(work: Work, atlas: Stored) -> tuple[NDArray[np.float32], dict[fl
     model = load((work.lake.root / str(atlas.model)).read_bytes())
     resolutions = work.lake.read(ATLAS, [atlas])["resolution"].unique().sort()
     return model["z"], dict(zip(resolutions, model["labels"].T, strict=True))
-
-
-def _load_voter(work: Work) -> "Voter":
-    from hpc_assets.atlas.voting import Voter
-
-    model = load(work.model(ATLAS))
-    return Voter(model["z"], model["labels"], int(model["neighbours"][0]))

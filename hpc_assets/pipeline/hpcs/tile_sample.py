@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -14,6 +15,9 @@ from hpc_assets.pipeline.inputs.folds import without_held_out
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.sampling import sample_rows
 from hpc_assets.progress import progress
+
+if TYPE_CHECKING:
+    from hpc_assets.atlas.voting import Voter
 
 FEWEST_NEIGHBOURS = 2
 _SCHEMA = {"patient_id": pl.String, "slide_id": pl.String, "tile_id": pl.Int32}
@@ -43,6 +47,18 @@ def sample_tiles(work: Work, flags: Mapping[str, Path]) -> tuple[pl.DataFrame, N
 def neighbours_in(work: Work, sample_size: int) -> int:
     # With K near the sample's size, the largest cluster would win every vote.
     return min(work.study.atlas.neighbours, max(FEWEST_NEIGHBOURS, sample_size // 10))
+
+
+def voter_arrays(
+    z: NDArray[np.float32], labels: NDArray[np.int32], neighbours: int
+) -> dict[str, NDArray[Any]]:
+    return {"z": z, "labels": labels, "neighbours": np.array([neighbours])}
+
+
+def voter_of(arrays: Mapping[str, NDArray[Any]]) -> "Voter":
+    from hpc_assets.atlas.voting import Voter
+
+    return Voter(arrays["z"], arrays["labels"], int(arrays["neighbours"][0]))
 
 
 def clean_vectors(embeddings: Path, flags: Path | None) -> tuple[pl.Series, NDArray[np.float32]]:

@@ -53,8 +53,8 @@ OUTCOMES = Table(
         c.COHORT,
         c.PATIENT_ID,
         c.ENDPOINT,
-        Column("time_days", "DOUBLE", "Days to the event, or to the last follow-up."),
-        Column("event", "BOOLEAN", "True if the event happened, false if censored."),
+        c.TIME_DAYS,
+        c.EVENT,
     ),
     key=("cohort", "patient_id", "endpoint"),
 )

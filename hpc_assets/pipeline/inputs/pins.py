@@ -16,7 +16,7 @@ def pin(work: Work, table: Table, now: pl.DataFrame) -> None:
     now = table.conform(now)
     pinned = _pinned(work, table)
     if pinned is not None:
-        report_drift(work, table, pinned, now)
+        _report_drift(work, table, pinned, now)
     work.write(table, now if pinned is None else pinned)
 
 
@@ -33,13 +33,13 @@ def pin_each(work: Work, table: Table, now: pl.DataFrame, wanted: pl.DataFrame) 
     parts = (_pinned(work, each) for each in (table, former(table)))
     ever = pl.concat([table.empty(), *(part for part in parts if part is not None)])
     pinned = ever.join(wanted, on=topic, how="semi")
-    report_drift(work, table, pinned, now.join(pinned, on=topic, how="semi"))
+    _report_drift(work, table, pinned, now.join(pinned, on=topic, how="semi"))
     first_found = now.join(ever, on=topic, how="anti").join(ever, on=table.key, how="anti")
     work.write(table, pl.concat([pinned, first_found]))
     work.write(former(table), ever.join(wanted, on=topic, how="anti"))
 
 
-def report_drift(work: Work, table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> None:
+def _report_drift(work: Work, table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> None:
     new = now.join(pinned, on=table.key, how="anti").height
     counts = {
         "new": new,

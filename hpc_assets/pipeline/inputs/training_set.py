@@ -7,7 +7,7 @@ from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS
-from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, report_drift
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, pin
 from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
 
 TRAINING_SET = Table(
@@ -40,16 +40,10 @@ def training_set(work: Work) -> None:
                 f"No slide in {work.study.cohorts[work.cohort].slides} can be used, so there is "
                 "nothing to fit on. `hpc check` gives the reason for each."
             )
-        for table, frame in now.items():
-            work.write(table, frame)
-        return
-    if (pinned := work.previous.settings["discovery"]) != work.cohort:
+    elif (pinned := work.previous.settings["discovery"]) != work.cohort:
         raise StudyError(f"The models are fitted on '{pinned}', not '{work.cohort}'. {REFIT}.")
-    if not work.lake.is_intact(work.previous):
-        raise StudyError(f"Files of training_set are gone from {work.lake.root}. {REFIT}.")
-    work.tables = dict(work.previous.tables)
     for table, frame in now.items():
-        report_drift(work, table, work.lake.read(table, [work.tables[table.name]]), frame)
+        pin(work, table, frame)
 
 
 def follow_up(work: Work, table: Table) -> pl.DataFrame:
@@ -65,8 +59,8 @@ def _read_discovery(work: Work) -> dict[Table, pl.DataFrame]:
         TRAINING_OUTCOMES: clinical.outcomes if clinical else OUTCOMES.empty(),
     }
     return {
-        table: table.conform(
-            frame.join(usable, on="patient_id", how="semi").with_columns(cohort=pl.lit(work.cohort))
+        table: frame.join(usable, on="patient_id", how="semi").with_columns(
+            cohort=pl.lit(work.cohort)
         )
         for table, frame in frames.items()
     }

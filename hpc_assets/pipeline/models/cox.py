@@ -1,6 +1,6 @@
 """Choosing and fitting the ridge Cox models, on pinned patients only."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,7 @@ from hpc_assets.errors import Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.compositions import TRAINING_COMPOSITIONS, clr_matrix
+from hpc_assets.pipeline.hpcs.compositions import TRAINING_COMPOSITIONS, clr_of
 from hpc_assets.pipeline.hpcs.resolution import (
     RESOLUTION_KNEES,
     RESOLUTION_SCORES,
@@ -21,7 +21,8 @@ from hpc_assets.pipeline.inputs.training_set import TRAINING_OUTCOMES, follow_up
 from hpc_assets.progress import progress
 from hpc_assets.survival.cox import alpha_grid, fit_ridge_cox
 from hpc_assets.survival.inference import LEAST_EVENTS
-from hpc_assets.survival.selection import choose, score_alphas
+from hpc_assets.survival.nested import score_held_out, why_not_converged
+from hpc_assets.survival.selection import choose
 
 _FEW_EVENTS = 20
 SELECTION_C = Column(
@@ -83,15 +84,6 @@ COX_PATIENTS = Table(
 )
 
 
-@dataclass(frozen=True)
-class _Patients:
-    rows: pl.DataFrame
-    clr: NDArray[np.float64]
-
-    def arrays(self) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.bool_]]:
-        return self.clr, self.rows["time_days"].to_numpy(), self.rows["event"].to_numpy()
-
-
 @Step(
     group="fit",
     writes=(MODEL_SELECTION, CHOSEN_MODEL, CHOSEN_RESOLUTION),
@@ -115,7 +107,7 @@ def model_selection(work: Work) -> None:
     usable = follow_up(work, TRAINING_OUTCOMES).join(compositions, on="patient_id", how="semi")
     events = int(usable["event"].sum())
     has_events = events >= LEAST_EVENTS
-    scores = _cross_validate(work, compositions) if has_events else MODEL_SELECTION.empty()
+    scores = _cross_validate(work) if has_events else MODEL_SELECTION.empty()
     best = choose(scores.rename({"held_out_fold": "fold"}))
     resolution, alpha, c_index = best or (unsupervised_choice(work), None, None)
     reason = None if best else _why_no_model(work, usable.height, events)
@@ -152,56 +144,46 @@ def cox_model(work: Work) -> None:
     work.write(COX_PATIENTS, COX_PATIENTS.empty())
     if alpha is None:
         return
-    training, _ = _split(work, work.read(TRAINING_COMPOSITIONS), work.fold, resolution)
-    model = fit_ridge_cox(*training.arrays(), alpha)
+    patients, clr = _followed(work, work.fold, resolution)
+    is_training = (patients["fold"] != work.fold).to_numpy()
+    training, clr = patients.filter(is_training), clr[is_training]
+    model = fit_ridge_cox(clr, training["time_days"], training["event"], alpha)
     if not model.converged:
-        message = (
-            f"The Cox fit on {training.rows['event'].sum()} events did not converge at alpha "
-            f"{alpha:.3g}. Raise the first value of survival.alpha_range, or add follow-up."
-        )
+        message = why_not_converged(int(training["event"].sum()), alpha)
         work.report("fit_converged", Problem(f"fold {work.fold}", message))
         return
     terms = pl.DataFrame({"beta": model.beta, "mean": model.mean, "sd": model.sd})
-    scores = training.rows.select("patient_id", log_hazard=model.log_hazard(training.clr))
-    work.facts |= {"alpha": alpha, "patients": training.rows.height}
+    scores = training.select("patient_id", log_hazard=model.log_hazard(clr))
+    work.facts |= {"alpha": alpha, "patients": training.height}
     work.write(COX_MODEL, terms.with_row_index("hpc").with_columns(resolution=resolution))
     work.write(COX_PATIENTS, scores)
 
 
-def _split(
-    work: Work, compositions: pl.DataFrame, fold: str, resolution: float
-) -> tuple[_Patients, _Patients]:
-    """The fold's training and held-out patients who have an outcome, in its own HPCs."""
-    patients, clr = clr_matrix(compositions.filter(fold=fold), resolution)
-    rows = (
-        patients.with_row_index("row")
-        .join(follow_up(work, TRAINING_OUTCOMES), on=["cohort", "patient_id"])
+def _followed(work: Work, fold: str, resolution: float) -> tuple[pl.DataFrame, NDArray[np.float64]]:
+    """The pinned patients who have an outcome, and their CLR in this fold's own HPCs."""
+    compositions = work.read(TRAINING_COMPOSITIONS).filter(fold=fold)
+    patients = (
+        follow_up(work, TRAINING_OUTCOMES)
         .join(work.read(FOLDS), on="patient_id")
-        .sort("row")
+        .join(compositions, on="patient_id", how="semi")
+        .sort("patient_id")
     )
-    training, held_out = rows.filter(pl.col("fold") != fold), rows.filter(fold=fold)
-    return (
-        _Patients(training, clr[training["row"].to_numpy()]),
-        _Patients(held_out, clr[held_out["row"].to_numpy()]),
-    )
+    return patients, clr_of(patients, compositions, resolution)
 
 
-def _cross_validate(work: Work, compositions: pl.DataFrame) -> pl.DataFrame:
+def _cross_validate(work: Work) -> pl.DataFrame:
     study, alphas = work.study, alphas_of(work)
     pairs = [(f, r) for f in study.fold_names if f != "all" for r in study.atlas.resolutions]
     parts = []
     for fold, resolution in progress(pairs, len(pairs), "Cross-validating folds and resolutions"):
-        training, held_out = _split(work, compositions, fold, resolution)
+        patients, clr = _followed(work, fold, resolution)
         # With one HPC, every patient has the same composition.
-        is_fittable = training.clr.shape[1] > 1 and len(training.clr) and len(held_out.clr)
-        c_index = (
-            score_alphas(*training.arrays(), *held_out.arrays(), alphas)
-            if is_fittable
-            else np.full(len(alphas), np.nan)
-        )
-        part = pl.DataFrame({"alpha": alphas, "c_index": c_index}).fill_nan(None)
-        parts.append(part.with_columns(resolution=resolution, held_out_fold=pl.lit(fold)))
-    return pl.concat(parts)
+        if clr.shape[1] > 1 and 0 < (patients["fold"] == fold).sum() < patients.height:
+            part = score_held_out(patients, clr, fold, alphas)
+        else:
+            part = pl.DataFrame({"alpha": alphas, "c_index": np.nan, "fold": fold}).fill_nan(None)
+        parts.append(part.with_columns(resolution=resolution))
+    return pl.concat(parts).rename({"fold": "held_out_fold"})
 
 
 def _why_no_model(work: Work, patients: int, events: int) -> str:

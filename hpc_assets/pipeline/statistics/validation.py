@@ -107,18 +107,29 @@ def pooled_score() -> pl.Expr:
     return ((pl.col("log_hazard").rank() - 0.5) / pl.len()).over("held_out_fold")
 
 
+def is_in_validation_arms(work: Work) -> pl.Expr:
+    """True throughout a cohort without arms, and everywhere if no arm is chosen."""
+    arm, wanted = pl.col("arm"), [name.lower() for name in work.study.survival.validation_arms]
+    is_whole = pl.lit(not wanted) | arm.is_null().all().over("cohort")
+    return is_whole | arm.str.to_lowercase().is_in(wanted).fill_null(False)
+
+
 def _external_patients(work: Work, cohort: str) -> pl.DataFrame:
     shared = shared_patients(work.read(SLIDES).filter(cohort=cohort), work.read(TRAINING_SET))
     work.report("cohorts_are_independent", *overlap_problems(cohort, shared))
-    patients = _in_validation_arms(work, work.read(PATIENTS).filter(cohort=cohort))
-    return patients.filter(~pl.col("patient_id").is_in(list(shared))).select("cohort", "patient_id")
+    patients = work.read(PATIENTS).filter(cohort=cohort)
+    _report_unknown_arms(work, patients)
+    is_independent = ~pl.col("patient_id").is_in(list(shared))
+    return patients.filter(is_in_validation_arms(work), is_independent).select(
+        "cohort", "patient_id"
+    )
 
 
-def _in_validation_arms(work: Work, patients: pl.DataFrame) -> pl.DataFrame:
+def _report_unknown_arms(work: Work, patients: pl.DataFrame) -> None:
     wanted = work.study.survival.validation_arms
     present = patients["arm"].drop_nulls().unique().sort()
     if not wanted or present.is_empty():
-        return patients
+        return
     cohort, listed = patients["cohort"][0], ", ".join(present)
     for arm in wanted:
         if arm.lower() not in present.str.to_lowercase():
@@ -127,4 +138,3 @@ def _in_validation_arms(work: Work, patients: pl.DataFrame) -> pl.DataFrame:
     if unknown := patients["arm"].null_count():
         message = f"{unknown} patients have no arm and are not evaluated. Fill in their arms."
         work.report("cohorts_can_be_evaluated", Problem(cohort, message))
-    return patients.filter(pl.col("arm").str.to_lowercase().is_in([arm.lower() for arm in wanted]))

@@ -69,6 +69,10 @@ def all_drawings(results: Results) -> list[tuple[str, Drawing]]:
     ]
 
 
+def has_key_drawings(asset: str) -> bool:
+    return asset in _IN_UI
+
+
 def key_drawings(asset: str, results: Results) -> list[Drawing]:
     """What the UI shows on an asset, from the tables that its step reads or writes."""
     taken: set[str] = set()
@@ -79,7 +83,7 @@ def key_drawings(asset: str, results: Results) -> list[Drawing]:
 def _uniquely_named(drawing: Drawing, taken: set[str]) -> Drawing:
     """Arms such as `a+b` and `a-b` give one name."""
     name = drawing.name
-    while name.lower() in taken:
+    while name in taken:
         name += "_"
-    taken.add(name.lower())
+    taken.add(name)
     return replace(drawing, name=name)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from hpc_assets.inputs.outcomes import DAYS_PER
 from hpc_assets.report.figures.colours import BLUE, MUTED, RED
 from hpc_assets.report.figures.fonts import shortened
 from hpc_assets.report.figures.listing import KINDS, by_model, drawing, endpoint_name, model_name
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_YEAR = 365.25
+_YEAR = DAYS_PER["years"]
 _GROUPS = {"low": ("Low risk", BLUE), "high": ("High risk", RED)}
 _COLUMNS = (
     "risk_group",

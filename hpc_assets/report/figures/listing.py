@@ -43,7 +43,9 @@ def drawing(
 ) -> Drawing:
     """Gives `draw` its keyword `heading`."""
     heading = Heading(title, subtitle, results.study.synthetic)
-    return Drawing(re.sub(r"\W+", "_", name), title, caption, partial(draw, heading=heading))
+    # Names hold users' cohorts and arms, which may hold anything.
+    stem = re.sub(r"[\W_]+", "_", name.lower())[:60]
+    return Drawing(stem, title, caption, partial(draw, heading=heading))
 
 
 def model_name(model: str) -> str:
@@ -55,12 +57,12 @@ def endpoint_name(results: Results) -> str:
     return _ENDPOINTS.get(endpoint, f"Endpoint '{endpoint}'")
 
 
-def in_order(results: Results, table: pl.DataFrame) -> pl.DataFrame:
+def in_order(results: Results, table: pl.DataFrame, *then: str) -> pl.DataFrame:
     """The discovery cohort first, and in each cohort the HPC models before the baselines."""
     order = [pl.col("cohort") != results.study.discovery, pl.col("cohort")]
     if "model" in table.columns:
         order += [~pl.col("model").str.starts_with("hpc"), pl.col("model")]
-    return table.sort(order, maintain_order=True)
+    return table.sort(*order, *then, maintain_order=True)
 
 
 def by_cohort(results: Results, table: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame]]:

@@ -7,19 +7,11 @@ from typing import Any
 
 from markupsafe import Markup, escape
 
-MISSING = "\N{EN DASH}"
+from hpc_assets.report.figures.numbers import MISSING, count, counted
 
 _MINUS = "\N{MINUS SIGN}"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _MODELS = {"hpc": "HPC model", "clinical": "Clinical baseline", "site": "Site-only baseline"}
-
-
-def count(value: int | None) -> str:
-    return MISSING if value is None else f"{value:,}"
-
-
-def counted(value: int, noun: str) -> str:
-    return f"{value:,} {noun}{'' if value == 1 else 's'}"
 
 
 def fixed(value: float | None, places: int = 2) -> str:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from hpc_assets.report.page.frames import Row, by_cohort
+from hpc_assets.report.figures.listing import in_order
+from hpc_assets.report.page.frames import Row
 from hpc_assets.report.results import Results
 
 _GROUP = ["cohort", "model"]
-_MODEL_ORDER = (~pl.col("model").str.starts_with("hpc"), pl.col("model"))
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SurvivalTables:
 
 def survival_tables(results: Results) -> SurvivalTables:
     def read(table: str, *then: str) -> pl.DataFrame:
-        return _in_order(results, results.read(table), *then)
+        return in_order(results, results.read(table), *then)
 
     c_indices = read("evaluation").filter(pl.col("kind") != "selection")
     differences, interactions = read("c_differences", "baseline"), read("arm_interactions", "p")
@@ -41,19 +41,15 @@ def survival_tables(results: Results) -> SurvivalTables:
         differences=differences.to_dicts(),
         fits=_fits(results),
         nested_choices=read("nested_choices", "held_out_fold").to_dicts(),
-        log_rank=_in_order(results, results.corrected("log_rank")).to_dicts(),
+        log_rank=in_order(results, results.corrected("log_rank")).to_dicts(),
         multivariable=_multivariable(
-            _in_order(results, results.corrected("hazard_ratios")), read("proportional_hazards")
+            in_order(results, results.corrected("hazard_ratios")), read("proportional_hazards")
         ),
         auc=read("time_auc", "horizon_years").to_dicts(),
         score_interactions=interactions.filter(pl.col("hpc").is_null()).to_dicts(),
         hpc_interactions=_by_model(interactions.drop_nulls("hpc")),
         importance=_by_model(read("hpc_importance", "rank")),
     )
-
-
-def _in_order(results: Results, frame: pl.DataFrame, *then: str) -> pl.DataFrame:
-    return by_cohort(results.study, frame, *_MODEL_ORDER, *then)
 
 
 def _by_model(frame: pl.DataFrame) -> list[list[Row]]:
@@ -78,7 +74,7 @@ def _fits(results: Results) -> list[Row]:
     hpc = results.read("chosen_model").with_columns(
         cohort=pl.lit(results.study.discovery), model=pl.lit("hpc")
     )
-    return _in_order(results, pl.concat([hpc.select(others.columns), others])).to_dicts()
+    return in_order(results, pl.concat([hpc.select(others.columns), others])).to_dicts()
 
 
 def _multivariable(ratios: pl.DataFrame, tests: pl.DataFrame) -> list[Row]:

@@ -45,6 +45,10 @@ def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(whol
         plots = [v.value for k, v in latest(instance, name).metadata.items() if "plot: " in k]
         assert plots, name
         assert all(plot.startswith("![](data:image/png;base64,iVBOR") for plot in plots)
+    for name in ("immune_correlations", "gsea_results"):
+        hospital = dg.AssetRecordsFilter(dg.AssetKey(name), asset_partitions=["hospital"])
+        (record,) = instance.fetch_materializations(hospital, limit=1).records
+        assert any("plot: " in key for key in record.asset_materialization.metadata), name
     assert latest(instance, "report").metadata["report"].value == str(
         lake.root / "report/index.html"
     )

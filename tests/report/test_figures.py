@@ -249,6 +249,12 @@ def test_no_text_overlaps_or_is_clipped_at_47_hpcs_with_odd_names(usual):
             assert set(map(str, range(47))) <= set(texts)
 
 
+def test_an_hpc_at_the_stability_limit_counts_as_unstable():
+    matches = pl.DataFrame({"hpc": [0, 1], "other_fold": "0", "jaccard": [0.5, 0.51]})
+    texts = assert_tidy(only("hpc_stability", {"hpc_stability": matches}))
+    assert "Mean Jaccard index of 0.5 or less: 1 of 2 HPCs" in texts
+
+
 def test_labels_stay_apart_at_100_hpcs():
     tables = map_tables(100) | biology_tables(100, ["x" * 60, "y"])
     for asset in ("umap", "paga", "immune_correlations"):

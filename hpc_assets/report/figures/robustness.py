@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_STABLE = 0.5
+STABLE_ABOVE = 0.5
+"""The limit of the check `hpcs_are_stable`."""
+
 _MOST_NAMED_SOURCES = 12
 
 
@@ -34,18 +36,19 @@ def stability_drawings(results: Results) -> Iterator[Drawing]:
             partial(draw_stability, matches.select("hpc", "jaccard")),
             name="hpc_stability",
             title="Stability of the HPCs across folds",
-            subtitle=f"Mean Jaccard index under {_STABLE}: {(means < _STABLE).sum()} of "
-            f"{counted(len(means), 'HPC')}",
+            subtitle=f"Mean Jaccard index of {STABLE_ABOVE} or less: "
+            f"{(means <= STABLE_ABOVE).sum()} of {counted(len(means), 'HPC')}",
             caption="The overlap of each HPC with its best match when the tiles are clustered "
-            f"again without one fold's patients; 1 is the same tiles. An HPC under {_STABLE} is "
-            "split or merged in other folds, so be wary of findings that rest on it alone.",
+            "again without one fold's patients; 1 is the same tiles. An HPC at "
+            f"{STABLE_ABOVE} or less is split or merged in other folds, so be wary of findings "
+            "that rest on it alone.",
         )
 
 
 def draw_stability(matches: pl.DataFrame, *, heading: Heading) -> Figure:
     sheet = Sheet(heading)
     fold, stable, unstable = dot(GREY, size=2.5), dot(BLUE, size=5), dot(RED, "v", size=5)
-    sheet.key([("One fold", fold), ("Mean", stable), (f"Mean under {_STABLE}", unstable)])
+    sheet.key([("One fold", fold), ("Mean", stable), (f"Mean {STABLE_ABOVE} or less", unstable)])
     matches, jaccard = matches.with_columns(at=pl.col("hpc").rank("dense") - 1), pl.col("jaccard")
     hpcs = matches.group_by("hpc", "at", maintain_order=True).agg(
         mean=jaccard.mean(), low=jaccard.min(), high=jaccard.max()
@@ -54,9 +57,10 @@ def draw_stability(matches: pl.DataFrame, *, heading: Heading) -> Figure:
     axes = sheet.axes(left, width, 2.9)
     axes.vlines(hpcs["at"], hpcs["low"], hpcs["high"], FAINT, lw=2, zorder=1)
     axes.plot(matches["at"], matches["jaccard"], **fold)
-    for style, test in ((stable, pl.col("mean") >= _STABLE), (unstable, pl.col("mean") < _STABLE)):
+    is_stable = pl.col("mean") > STABLE_ABOVE
+    for style, test in ((stable, is_stable), (unstable, ~is_stable)):
         axes.plot(hpcs.filter(test)["at"], hpcs.filter(test)["mean"], **style)
-    axes.axhline(_STABLE, **dashed())
+    axes.axhline(STABLE_ABOVE, **dashed())
     axes.set(xlim=(-0.5, len(hpcs) - 0.5), ylim=(0, 1.03), xticks=[], ylabel="Jaccard index")
     axes.set_yticks(np.linspace(0, 1, 5))
     sheet.y += 2.9

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from hpc_assets.report.figures.robustness import STABLE_ABOVE
 from hpc_assets.report.page.biology import ranked_correlations, ranked_gene_sets
 from hpc_assets.report.page.frames import Row, by_cohort, cohort_names, reported_hpcs, rows_by
 from hpc_assets.report.page.mosaics import COLUMNS
 from hpc_assets.report.results import Results
-
-STABLE_ABOVE = 0.5
-"""The limit of the check `hpcs_are_stable`."""
 
 _MOST_OTHER_COHORTS = 3
 _MOST_ASSOCIATIONS = 3

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hpc_assets.report.figures.colours import hpc_colour, super_cluster_name
+from hpc_assets.report.figures.robustness import STABLE_ABOVE
 from hpc_assets.report.page import formats, images, mosaics
 from hpc_assets.report.page.absences import absences
 from hpc_assets.report.page.artefacts import artefact_pass
 from hpc_assets.report.page.biology import gsea_runs, immune_runs
-from hpc_assets.report.page.cards import STABLE_ABOVE, hpc_cards
+from hpc_assets.report.page.cards import hpc_cards
 from hpc_assets.report.page.flow import study_flow
 from hpc_assets.report.page.methods import values_used
 from hpc_assets.report.page.notes import checks

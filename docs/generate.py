@@ -51,6 +51,7 @@ _GROUPS = {
     "hpcs": "The HPCs",
     "survival": "Survival",
     "biology": "Biology",
+    "subtypes": "Subtypes",
     "report": "Report",
     "fit": "Models, and what they were fitted on",
 }

@@ -18,8 +18,6 @@ from hpc_assets.study.model import Study
 def print_header(study: Study) -> None:
     if study.synthetic:
         print("This study is synthetic: its figures say nothing about real patients.")
-    if unused := study.unused_keys():
-        print(f"This version does not analyse: {', '.join(unused)}.")
 
 
 def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequence[Address]) -> None:

@@ -20,6 +20,7 @@ from hpc_assets.pipeline.inputs import folds, intake, omics, training_set
 from hpc_assets.pipeline.models import cox, explanation, further_models, nested
 from hpc_assets.pipeline.results import LOOK_VERSION, render, results_of
 from hpc_assets.pipeline.statistics import biology, evaluation, horizons, interactions, risk_groups
+from hpc_assets.pipeline.subtypes import accuracy_steps, association_steps, picture_steps
 from hpc_assets.progress import progress
 
 PAGE = "report/index.html"
@@ -56,6 +57,9 @@ REPORT = Table(
         *(risk_groups.HAZARD_RATIOS, risk_groups.PROPORTIONAL_HAZARDS),
         *(interactions.ARM_INTERACTIONS, explanation.SHAP_VALUES, explanation.HPC_IMPORTANCE),
         *(biology.IMMUNE_CORRELATIONS, biology.GSEA_RESULTS),
+        *dict.fromkeys(
+            (*accuracy_steps.REPORTED, *picture_steps.REPORTED, *association_steps.REPORTED)
+        ),
     ),
     only_fold="all",
     reads_notes=True,

@@ -36,6 +36,7 @@ from hpc_assets.pipeline.statistics.horizons import calibration, time_auc
 from hpc_assets.pipeline.statistics.interactions import arm_interactions
 from hpc_assets.pipeline.statistics.risk_groups import hazard_ratios, kaplan_meier
 from hpc_assets.pipeline.statistics.validation import validation_scores
+from hpc_assets.pipeline.subtypes import accuracy_steps, association_steps, picture_steps
 
 STEPS = (
     cohorts,
@@ -90,6 +91,9 @@ STEPS = (
     calibration,
     arm_interactions,
     shap_values,
+    *accuracy_steps.STEPS,
+    *association_steps.STEPS,
+    *picture_steps.STEPS,
     patient_flow,
     report,
 )

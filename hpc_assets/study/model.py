@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from hpc_assets.study.paths import StudyPath, from_study_folder
 from hpc_assets.study.presets import PRESETS
 from hpc_assets.study.settings import (
     Artefacts,
@@ -19,14 +20,8 @@ from hpc_assets.study.settings import (
     Survival,
     Tiling,
 )
+from hpc_assets.study.subtyping import CohortPlan, CohortSubtyping, Subtyping, plan_cohort
 
-
-def _from_study_folder(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
-
-
-StudyPath = Annotated[Path, AfterValidator(_from_study_folder)]
 # Dagster reserves | , [ ] and ... in partition keys, and the name is also part of file names.
 CohortName = Annotated[str, Field(pattern=r"^\w(\.?[\w -])*\.?$", max_length=64)]
 
@@ -68,17 +63,15 @@ class Cohort(Section):
     immune: TableSource | None = None
     """Table of immune or other numeric features, with patients in rows or in columns."""
     subtypes: TableSource | None = None
-    """Table of `patient_id` and `subtype`, or the CMS labels. Read, but not yet modelled."""
+    """Table of `patient_id` and `subtype`, or the CMS labels. Discovery's switches imCMS on."""
     rna_scores: TableSource | None = None
-    """Accepted, but not analysed by this version."""
+    """Table of `patient_id` and a probability for each subtype."""
+    traits: TableSource | None = None
+    """Table of `patient_id` and molecular traits, such as MSI or BRAF status."""
     annotations: StudyPath | None = None
-    """Accepted, but not analysed by this version."""
-
-
-class Subtyping(Section):
-    tile_px: int = Field(512, ge=32, le=2048)
-    mpp: float = Field(2.0, ge=0.1, le=16)
-    region: Literal["outlines", "tissue"] | tuple[int, ...] = "outlines"
+    """Folder of tumour outlines, named like their slides."""
+    subtyping: CohortSubtyping | None = None
+    """Where this cohort departs from `subtyping`."""
 
 
 class Study(Section):
@@ -98,8 +91,6 @@ class Study(Section):
     """A GMT file, or the name of an Enrichr library, which is downloaded once."""
     artefact_reviews: TableSource | None = None
     """Table of people's decisions to keep or drop artefact clusters. A refit applies it."""
-    subtyping: Subtyping | None = None
-    """Accepted, but not analysed by this version."""
     tiling: Tiling = Tiling()
     encoder: Encoder = Encoder()
     folds: Folds = Folds()
@@ -108,6 +99,7 @@ class Study(Section):
     survival: Survival = Survival()
     biology: Biology = Biology()
     maps: Maps = Maps()
+    subtyping: Subtyping = Subtyping()
     compute: Compute = Compute()
 
     @model_validator(mode="before")
@@ -134,7 +126,7 @@ class Study(Section):
         """Only a bare word that names no file stays text, and may be sent out as a library."""
         if given is None:
             return None
-        path = _from_study_folder(Path(given), info)
+        path = from_study_folder(Path(given), info)
         is_word = isinstance(given, str) and re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", given)
         return given if is_word and not path.exists() else path
 
@@ -143,6 +135,11 @@ class Study(Section):
         if self.discovery not in self.cohorts:
             raise ValueError(
                 f"discovery is '{self.discovery}', but must be one of: {', '.join(self.cohorts)}"
+            )
+        if (own := self.cohorts[self.discovery].subtyping) and own.call == "forest":
+            raise ValueError(
+                f"cohorts.{self.discovery}.subtyping.call: the discovery cohort's calls are "
+                "out-of-fold, so only another cohort can have a forest"
             )
         return self
 
@@ -159,12 +156,19 @@ class Study(Section):
             for key, value in cohort
             if value
         ]
-        return [*keys, *self.unused_keys(), Path(self.gene_sets or "").name]
+        return [*keys, Path(self.gene_sets or "").name]
 
-    def unused_keys(self) -> list[str]:
-        """Keys that are set, for analyses that this version does not have."""
-        given: dict[str, object] = {"subtyping": self.subtyping}
-        for name, cohort in self.cohorts.items():
-            for key in ("rna_scores", "annotations"):
-                given[f"cohorts.{name}.{key}"] = getattr(cohort, key)
-        return [key for key, value in given.items() if value]
+    @property
+    def subtype_plans(self) -> dict[str, CohortPlan]:
+        """By cohort. There are none unless the discovery cohort has `subtypes`."""
+        if self.cohorts[self.discovery].subtypes is None:
+            return {}
+        return {
+            name: plan_cohort(
+                self.subtyping,
+                cohort.subtyping or CohortSubtyping(),
+                has_outlines=cohort.annotations is not None,
+                can_adapt=len(self.cohorts) > 1,
+            )
+            for name, cohort in self.cohorts.items()
+        }

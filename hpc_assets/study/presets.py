@@ -25,5 +25,14 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "focus_jitter": 1,
         },
         "atlas": {"tiles": 8000, "neighbours": 30},
+        "subtyping": {
+            "tile_px": 64,
+            "mpp": 4.0,
+            "network": "small",
+            "steps": 1000,
+            "batch_size": 128,
+            "learning_rate": 3e-3,
+            "view_size": 0.5,
+        },
     },
 }

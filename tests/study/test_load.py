@@ -23,7 +23,6 @@ def test_the_least_study_has_the_papers_values(load):
     study = load(LEAST)
     assert (study.preset, study.tiling.tile_px, study.tiling.mpp) == ("paper", 224, 1.0)
     assert study.fold_names == ["0", "1", "2", "3", "4", "all"]
-    assert study.unused_keys() == []
 
 
 def test_the_template_loads(load):
@@ -66,11 +65,6 @@ def test_an_empty_section_means_its_defaults(load):
 def test_null_lifts_a_presets_limit_and_a_quoted_null_is_text(load):
     study = load(LEAST + "preset: small\nencoder: {max_steps: null}\ngene_sets: 'null'\n")
     assert (study.encoder.max_steps, study.gene_sets) == (None, "null")
-
-
-def test_keys_without_an_analysis_are_named(load):
-    study = load(LEAST + "    immune: i.csv\n    rna_scores: r.csv\ngene_sets: h.gmt\n")
-    assert study.unused_keys() == ["cohorts.a.rna_scores"]
 
 
 @pytest.mark.parametrize(

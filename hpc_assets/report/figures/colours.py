@@ -1,5 +1,6 @@
 """The colours and names that the figures and the page share."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -36,6 +37,14 @@ def hpc_colour(hpc: int) -> str:
 
 def super_cluster_colour(number: int) -> str:
     return _GROUPS[number] if number < len(_GROUPS) else hpc_colour(number)
+
+
+def subtype_colours(classes: Sequence[str]) -> dict[str, str]:
+    """The four consensus subtypes come out orange, blue, pink and green, as is customary."""
+    first = (ORANGE, BLUE, PURPLE, GREEN, *_GROUPS[4:])
+    return {
+        name: first[at] if at < len(first) else hpc_colour(at) for at, name in enumerate(classes)
+    }
 
 
 def super_cluster_name(number: int) -> str:

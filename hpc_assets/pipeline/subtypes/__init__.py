@@ -1,0 +1,1 @@
+"""From outlines and labels to subtype calls, and their analyses."""

@@ -1,0 +1,1 @@
+"""imCMS: molecular subtypes from tiles, and their statistics."""

@@ -1,0 +1,1 @@
+"""Tumour outlines, from the files of QuPath, ASAP, Aperio ImageScope and HALO."""

@@ -1,0 +1,54 @@
+"""QuPath's GeoJSON: a list, a collection, one feature or a bare geometry."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from hpc_assets.inputs.outlines.shapes import UNNAMED, Markup, Shape, as_ring
+
+
+def read_geojson(content: bytes) -> Markup:
+    return Markup(list(_shapes(json.loads(content), (UNNAMED,))), starts_at_bounds=True)
+
+
+def _shapes(item: Any, names: tuple[str, ...]) -> Iterator[Shape]:
+    match item:
+        case [*parts] | {"features": [*parts]} | {"geometries": [*parts]}:
+            for part in parts:
+                yield from _shapes(part, names)
+        case {"geometry": geometry}:
+            if geometry and _is_annotation(item):
+                yield from _shapes(geometry, _names(item.get("properties") or {}))
+        case {"type": "Polygon", "coordinates": [*rings]}:
+            yield from _polygons([rings], names)
+        case {"type": "MultiPolygon", "coordinates": [*polygons]}:
+            yield from _polygons(polygons, names)
+        case {"type": "Point" | "MultiPoint" | "LineString" | "MultiLineString"}:
+            pass
+        case _:
+            raise ValueError("it holds something that is no GeoJSON feature or geometry")
+
+
+def _polygons(polygons: list[Any], names: tuple[str, ...]) -> Iterator[Shape]:
+    for shell, *holes in filter(None, polygons):
+        yield Shape(names, as_ring(shell), [as_ring(hole) for hole in holes])
+
+
+def _is_annotation(feature: dict[str, Any]) -> bool:
+    """QuPath 0.2 gives the kind of object as its id, 0.3 as object_type, and 0.4 as objectType."""
+    properties, old = feature.get("properties") or {}, str(feature.get("id"))
+    if kind := properties.get("objectType") or properties.get("object_type"):
+        return str(kind).lower() == "annotation"
+    return old not in ("PathDetectionObject", "PathCellObject", "PathTileObject", "TMACoreObject")
+
+
+def _names(properties: dict[str, Any]) -> tuple[str, ...]:
+    """Its class, or else its own name. A derived class, `Tumor: Positive`, is also its base."""
+    match properties.get("classification"):
+        case {"names": [_, *_] as parts}:
+            name = ": ".join(parts)
+        case {"name": str(name)} | str(name) if name.strip():
+            pass
+        case _:
+            return (str(properties.get("name") or "").strip() or UNNAMED,)
+    return name, name.partition(":")[0]

@@ -1,0 +1,44 @@
+"""What every outline format is read into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ring = NDArray[np.float64]
+
+UNNAMED = "unnamed"
+# Far past any slide, but small enough for areas to stay finite.
+_FURTHEST_PX = 1e9
+
+
+class BadOutlineError(Exception):
+    """This file gives no outline. The message is the cause, with the next step."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    names: tuple[str, ...]
+    """Its class, group or layer, and any other name that may select it."""
+    shell: Ring
+    holes: Sequence[Ring] = ()
+    is_negative: bool = False
+    layer: int = 0
+    """A negative shape cuts only the shapes of its own layer."""
+
+
+@dataclass(frozen=True)
+class Markup:
+    shapes: list[Shape]
+    starts_at_bounds: bool
+    """The tool counts pixels from the corner of the scanned area, and not of level 0."""
+
+
+def as_ring(vertices: ArrayLike) -> Ring:
+    ring = np.asarray(vertices, dtype=np.float64)
+    if not ring.size:
+        return np.empty((0, 2))
+    if ring.ndim != 2 or ring.shape[1] < 2 or not (np.abs(ring) < _FURTHEST_PX).all():
+        raise ValueError("a vertex is not a pair of pixel coordinates")
+    return ring[:, :2]

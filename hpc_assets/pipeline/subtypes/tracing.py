@@ -1,0 +1,120 @@
+"""Reading an outline onto its slide, once for each file, slide and set of tumour names."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from hpc_assets.inputs.outlines.folder import read_outline_file
+from hpc_assets.inputs.outlines.shapes import BadOutlineError
+from hpc_assets.lake.files import digest, write_atomically
+from hpc_assets.lake.step import Work
+from hpc_assets.lake.store import read_record
+from hpc_assets.pipeline.inputs.slide_files import (
+    STILL_CHANGING,
+    lost_reason,
+    map_slides,
+    read_slide_files,
+)
+from hpc_assets.slides.files import stamp
+from hpc_assets.slides.header import BadSlideError, open_slide
+from hpc_assets.workers import Lost
+
+VERSION = 1
+
+
+class Traced(BaseModel):
+    outline: str | None = None
+    area_px: float | None = None
+    fault: str | None = None
+    attempt: str | None = None
+    """A crash or a hang stands until the file is touched or the time limit changes."""
+
+
+@dataclass(frozen=True)
+class Source:
+    file: Path
+    file_sha256: str
+    slide_sha256: str
+
+
+@dataclass(frozen=True)
+class _Job:
+    slide_id: str
+    source: Source
+    slide: Path
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Result:
+    wkb: bytes | None = None
+    area_px: float | None = None
+    fault: str | None = None
+    is_lasting: bool = True
+
+
+def outline_sha256(file: Path) -> str:
+    return hashlib.sha256(read_outline_file(file)).hexdigest()
+
+
+def trace_outlines(work: Work, sources: Mapping[str, Source]) -> dict[str, Traced]:
+    """By slide id, as `sources` is."""
+    names, root = work.study.subtype_plans[work.cohort].tumour, work.lake.root
+
+    def record(source: Source) -> Path:
+        key = digest(VERSION, source.file_sha256, source.slide_sha256, names)
+        return root / "outlines" / f"{key}.json"
+
+    def attempt(source: Source) -> str:
+        return digest(stamp(source.file), work.study.compute.slide_time_limit_s)
+
+    @cache
+    def located() -> dict[str | None, Path]:
+        return {file.sha256: path for path, file in read_slide_files(work).items()}
+
+    traced, jobs = {}, []
+    for slide_id, source in sources.items():
+        known = read_record(record(source), Traced)
+        is_current = known and (not known.attempt or known.attempt == attempt(source))
+        if known and is_current and (not known.outline or (root / known.outline).exists()):
+            traced[slide_id] = known
+        elif slide := located().get(source.slide_sha256):
+            jobs.append(_Job(slide_id, source, slide, names))
+        else:
+            traced[slide_id] = Traced(fault="Its slide has changed. Run again once it is whole.")
+    for job, result in map_slides(work, "Reading outlines", _trace, jobs):
+        if isinstance(result, Lost):
+            found = Traced(fault=lost_reason(result), attempt=attempt(job.source))
+        else:
+            found = Traced(area_px=result.area_px, fault=result.fault)
+            if result.wkb:
+                found.outline = work.lake.keep(result.wkb, ".wkb").relative_to(root).as_posix()
+        if isinstance(result, Lost) or result.is_lasting:
+            write_atomically(record(job.source), found.model_dump_json())
+        traced[job.slide_id] = found
+    return traced
+
+
+def _trace(job: _Job) -> _Result:
+    from hpc_assets.inputs.outlines.tumour import Canvas, read_tumour
+
+    try:
+        content = read_outline_file(job.source.file)
+        with open_slide(job.slide) as slide:
+            corner = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+            canvas = Canvas(*slide.dimensions, *corner)
+    except BadOutlineError as error:
+        return _Result(fault=str(error), is_lasting=False)
+    except BadSlideError as error:
+        return _Result(fault=f"Its slide cannot be read. {error}", is_lasting=False)
+    if hashlib.sha256(content).hexdigest() != job.source.file_sha256:
+        return _Result(fault=STILL_CHANGING, is_lasting=False)
+    try:
+        tumour = read_tumour(content, job.names, canvas)
+    except BadOutlineError as error:
+        return _Result(fault=str(error))
+    return _Result(tumour.wkb, tumour.area)

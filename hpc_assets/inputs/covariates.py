@@ -14,7 +14,7 @@ from hpc_assets.inputs.table import Table, is_missing
 SCHEMA = pl.Schema(
     {"patient_id": pl.String, "covariate": pl.String, "number": pl.Float64, "level": pl.String}
 )
-_MOST_LEVELS = 20
+MOST_LEVELS = 20
 
 
 def read_covariates(
@@ -28,10 +28,10 @@ def read_covariates(
             problems.append(_absent(table, covariate))
             continue
         _refuse_outcome(table, covariate, outcome_titles)
-        if _is_numeric(table.column(name)):
-            numbers = _numbers(table, name)
+        if is_numeric(table.column(name)):
+            numbers = measurements(table, name)
             rows += ((p, covariate, n, None) for p, n in table.by_id(ids, name, numbers).items())
-            problems += _stray_words(table, name, ids, numbers)
+            problems += stray_words(table, name, ids, numbers)
         else:
             levels = table.by_id(ids, name, one_spelling(table.column(name)))
             rows += ((patient, covariate, None, level) for patient, level in levels.items())
@@ -61,13 +61,13 @@ def _without_percent(text: str) -> str:
     return text.removesuffix("%").rstrip()
 
 
-def _is_numeric(texts: Sequence[str | None]) -> bool:
+def is_numeric(texts: Sequence[str | None]) -> bool:
     known = [text for text in texts if text is not None and not is_missing(text)]
     numbers = sum(bool(readings_of(_without_percent(text))) for text in known)
     return numbers > 0 and 2 * numbers >= len(known)
 
 
-def _numbers(table: Table, name: str) -> list[float | None]:
+def measurements(table: Table, name: str) -> list[float | None]:
     texts = table.column(name)
     bare = replace(table, cells={name: [text and _without_percent(text) for text in texts]})
     has_percent = ["%" in (text or "") for text in texts]
@@ -80,7 +80,7 @@ def _numbers(table: Table, name: str) -> list[float | None]:
     return numbers
 
 
-def _stray_words(
+def stray_words(
     table: Table, name: str, ids: Sequence[str], numbers: Sequence[float | None]
 ) -> list[Problem]:
     return [
@@ -97,7 +97,7 @@ def _stray_words(
 
 def _doubtful_levels(table: Table, name: str, levels: set[str]) -> list[Problem]:
     has_numbers = any(readings_of(_without_percent(level)) for level in levels)
-    if 0 < len(levels) <= _MOST_LEVELS and not has_numbers:
+    if 0 < len(levels) <= MOST_LEVELS and not has_numbers:
         return []
     message = (
         f"This column of {table.path} is read as {len(levels):,} categories: "

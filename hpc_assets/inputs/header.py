@@ -26,6 +26,8 @@ class Columns:
     layouts: tuple[Layout, ...] = ()
     is_own: Callable[[set[str]], bool] | None = None
     """Whether these plain names need no layout, even if one fits."""
+    most_others: int = 0
+    """Unless 0, all other columns are read too, and there may be this many."""
 
     def __contains__(self, name: str) -> bool:
         is_listed = name in self.required or name in self.further
@@ -93,7 +95,35 @@ def locate_columns(
     for name, title in published.items():
         if name not in found:
             found[name] = locate(source, header, title)
+    if columns.most_others:
+        found |= _others(source, header, set(found.values()), columns.most_others)
     return found
+
+
+def _others(
+    source: TableSource, header: Sequence[str], taken: set[int], most: int
+) -> dict[str, int]:
+    """Named by their place, since titles such as `CD8+` and `CD8-` share a plain name."""
+    others = [position for position in range(len(header)) if position not in taken]
+    titles = [title for position in others if (title := header[position].strip())]
+    if len(titles) > most:
+        raise StudyError(
+            f"{source.path} has {len(titles):,} columns beside the id, and the limit is {most:,}. "
+            "Choose some in study.yaml, as in `columns: {A NAME: ITS TITLE}`."
+        )
+    first: dict[str, int] = {}
+    for position in others:
+        title = " ".join(header[position].split())
+        if title and first.setdefault(title, position) != position:
+            raise _repeated(source, title, first[title], position)
+    return {f"column {position + 1}": position for position in others}
+
+
+def _repeated(source: TableSource, title: str, one: int, other: int) -> StudyError:
+    return StudyError(
+        f"{source.path} has '{title}' in columns {one + 1} and {other + 1}, so it is "
+        "unclear which to read. Rename or delete one."
+    )
 
 
 def locate(source: TableSource, header: Sequence[str], title: str, name: str | None = None) -> int:
@@ -103,10 +133,7 @@ def locate(source: TableSource, header: Sequence[str], title: str, name: str | N
     if is_named_by_user:
         same = [i for i in same if header[i].strip() == title.strip()] or same
     if len(same) > 1:
-        raise StudyError(
-            f"{source.path} has '{title}' in columns {same[0] + 1} and {same[1] + 1}, so it is "
-            "unclear which to read. Rename or delete one."
-        )
+        raise _repeated(source, title, same[0], same[1])
     if same:
         return same[0]
     titles = [cell.strip() for cell in header if cell.strip()]

@@ -121,7 +121,8 @@ def _parsed(version: _Version, columns: Columns) -> Table:
         titles={name: " ".join(header[position].split()) for name, position in positions.items()},
         cells={
             name: _values(
-                [row[position] for row in kept.values()], name in (*columns.further, "arm")
+                [row[position] for row in kept.values()],
+                may_be_levels=name in (*columns.further, "arm") or name not in columns,
             )
             for name, position in positions.items()
         },

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from hpc_assets.demo.artefacts import spoil
 from hpc_assets.demo.omics import write_omics
+from hpc_assets.demo.outline import write_outline
 from hpc_assets.demo.patients import Patient, draw_patients
 from hpc_assets.demo.section import draw_section, stain
 from hpc_assets.demo.slide_file import write_slide
+from hpc_assets.demo.subtypes import draw_subtypes, write_molecular
 from hpc_assets.demo.textures import Dyes, draw_sheets
 from hpc_assets.progress import progress
 from hpc_assets.slides.stain import Pixels
@@ -35,6 +38,7 @@ _STUDY = """\
 # A synthetic study: every slide is drawn and every patient invented.
 # Stroma raises the hazard and lymphocytes lower it, in both arms alike. truth.csv holds the
 # planted values. Each tissue has a gene set and an immune score, and some slides have artefacts.
+# Each of four invented subtypes is rich in one tissue.
 
 synthetic: true
 preset: small # 64 px tiles at 2 um/px, and a network that trains on a CPU
@@ -49,15 +53,22 @@ cohorts:
     clinical: hospital/clinical.csv
     expression: hospital/expression.tsv
     immune: hospital/immune.csv
+    subtypes: hospital/subtypes.csv
+    annotations: hospital/outlines
+    rna_scores: hospital/rna_scores.csv
+    traits: hospital/traits.csv
   trial: # scored and evaluated; only its treated arm's own model is fitted on it
     slides: trial/slides
     manifest: trial/manifest.csv
     clinical: trial/clinical.csv
+    subtypes: trial/subtypes.csv
+    subtyping: {{region: tissue}} # it has no tumour outlines
 
 # Less than the preset's, since drawn tissue is easy to learn and the slides are small.
 encoder: {{max_steps: 600}}
 atlas: {{tiles: 4000, resolutions: [0.4, 1.0]}}
 survival: {{min_tiles: {min_tiles}, separate_arms: [[treated]], horizons_years: [1, 3]}}
+subtyping: {{mpp: 2.0, steps: 150, min_patients: 4}}
 """
 
 
@@ -78,8 +89,8 @@ def write_demo(folder: Path, patients: int = 60, grid: int = 12, seed: int = 0) 
     """
     study = folder / "study.yaml"
     study.unlink(missing_ok=True)
-    rngs = np.random.default_rng(seed).spawn(len(_SITES) + 4)
-    *cohort_rngs, sheet_rng, slide_rng, fault_rng, omics_rng = rngs
+    rngs = np.random.default_rng(seed).spawn(len(_SITES) + 6)
+    *cohort_rngs, sheet_rng, slide_rng, fault_rng, omics_rng, subtype_rng, outline_rng = rngs
     cases = []
     for cohort, rng in zip(_SITES, cohort_rngs, strict=True):
         members = [
@@ -88,7 +99,8 @@ def write_demo(folder: Path, patients: int = 60, grid: int = 12, seed: int = 0) 
         (folder / cohort / "slides").mkdir(parents=True, exist_ok=True)
         _write_tables(folder / cohort, members)
         cases += members
-    _write_csv(folder / "truth.csv", [_truth(case) for case in cases])
+    subtypes = _write_subtypes(folder, cases, subtype_rng)
+    _write_csv(folder / "truth.csv", [_truth(case, subtypes[case.patient_id]) for case in cases])
     hospital = {case.patient_id: case.patient for case in cases if case.cohort == "hospital"}
     write_omics(folder / "hospital", folder / "gene_sets.gmt", hospital, omics_rng)
     sheets = draw_sheets(sheet_rng)
@@ -96,6 +108,9 @@ def write_demo(folder: Path, patients: int = 60, grid: int = 12, seed: int = 0) 
         for slide_id in case.slide_ids:
             rgb = spoil(fault_rng, _draw_slide(case, sheets, grid, slide_rng))
             write_slide(folder / case.cohort / "slides" / f"{slide_id}.svs", rgb, _MPP)
+            if case.cohort == "hospital":
+                outline = folder / case.cohort / "outlines" / f"{slide_id}.geojson"
+                write_outline(outline, len(rgb), outline_rng)
     study.write_text(_STUDY.format(seed=seed, min_tiles=max(1, grid**2 // 4)), encoding="utf-8")
     return study
 
@@ -119,18 +134,32 @@ def _write_tables(folder: Path, cases: Sequence[_Case]) -> None:
     _write_csv(folder / "clinical.csv", [_clinical(case) for case in cases])
 
 
+def _write_subtypes(
+    folder: Path, cases: Sequence[_Case], rng: np.random.Generator
+) -> dict[str, str]:
+    """Returns each patient's true subtype."""
+    drawn = {}
+    for cohort in _SITES:
+        members = {case.patient_id: case.patient for case in cases if case.cohort == cohort}
+        drawn[cohort] = draw_subtypes(rng, members)
+        drawn[cohort].select("patient_id", "subtype").write_csv(folder / cohort / "subtypes.csv")
+    write_molecular(folder / "hospital", drawn["hospital"], rng)
+    return dict(pl.concat(drawn.values()).select("patient_id", "true_subtype").iter_rows())
+
+
 def _clinical(case: _Case) -> dict[str, object]:
     known = ("os_days", "os_event", "age", "sex", "stage")
     values = {name: getattr(case.patient, name) for name in known}
     return {"patient_id": case.patient_id, **values, "site": case.site, "arm": case.arm}
 
 
-def _truth(case: _Case) -> dict[str, object]:
+def _truth(case: _Case, subtype: str) -> dict[str, object]:
     return {
         "cohort": case.cohort,
         "patient_id": case.patient_id,
         "true_log_hazard": round(case.patient.log_hazard, 4),
         **{f"{tissue}_share": round(share, 4) for tissue, share in case.patient.shares.items()},
+        "true_subtype": subtype,
     }
 
 

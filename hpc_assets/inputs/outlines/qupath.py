@@ -8,7 +8,7 @@ from hpc_assets.inputs.outlines.shapes import UNNAMED, Markup, Shape, as_ring
 
 
 def read_geojson(content: bytes) -> Markup:
-    return Markup(list(_shapes(json.loads(content), (UNNAMED,))), starts_at_bounds=True)
+    return Markup("QuPath", list(_shapes(json.loads(content), (UNNAMED,))))
 
 
 def _shapes(item: Any, names: tuple[str, ...]) -> Iterator[Shape]:

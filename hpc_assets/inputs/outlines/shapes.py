@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,14 +26,12 @@ class Shape:
     holes: Sequence[Ring] = ()
     is_negative: bool = False
     layer: int = 0
-    """A negative shape cuts only the shapes of its own layer."""
 
 
 @dataclass(frozen=True)
 class Markup:
+    tool: Literal["QuPath", "ASAP", "ImageScope", "HALO"]
     shapes: list[Shape]
-    starts_at_bounds: bool
-    """The tool counts pixels from the corner of the scanned area, and not of level 0."""
 
 
 def as_ring(vertices: ArrayLike) -> Ring:

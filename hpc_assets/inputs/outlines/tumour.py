@@ -1,35 +1,26 @@
 """An outline file's tumour, as one valid geometry in the slide's level-0 pixels."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 import shapely
 from shapely.affinity import translate
 
-from hpc_assets.inputs.outlines.qupath import read_geojson
-from hpc_assets.inputs.outlines.shapes import BadOutlineError, Markup, Ring, Shape
+from hpc_assets.inputs.outlines.canvas import Canvas
+from hpc_assets.inputs.outlines.reading import read_markup
+from hpc_assets.inputs.outlines.shapes import BadOutlineError, Ring, Shape
 from hpc_assets.inputs.spelling import folded, listed
 
-MAX_VERTICES = 2_000_000
 MAX_SHARE_OUTSIDE = 0.05
 
 
-class Canvas(NamedTuple):
-    """A slide's level 0, and the corner of its scanned area, in pixels."""
-
-    width: int
-    height: int
-    bounds_x: int = 0
-    bounds_y: int = 0
-
-
 def read_tumour(content: bytes, names: Collection[str], canvas: Canvas) -> shapely.MultiPolygon:
+    """Cut to the slide, and in a normal form, so that equal areas give equal bytes."""
     markup = read_markup(content)
-    tumour = tumour_of(markup.shapes, names)
-    if markup.starts_at_bounds:
-        tumour = translate(tumour, canvas.bounds_x, canvas.bounds_y)
-    inside = _areas(tumour.intersection(shapely.box(0, 0, canvas.width, canvas.height)))
+    try:
+        tumour = translate(tumour_of(markup.shapes, names), *canvas.origin(markup))
+        inside = _areas(tumour.intersection(shapely.box(0, 0, canvas.width, canvas.height)))
+    except shapely.GEOSException as error:
+        raise BadOutlineError(f"Its shapes cannot be joined ({error}). Simplify them.") from error
     if (outside := 1 - inside.area / tumour.area) > MAX_SHARE_OUTSIDE:
         left, top, right, bottom = tumour.bounds
         raise BadOutlineError(
@@ -41,45 +32,47 @@ def read_tumour(content: bytes, names: Collection[str], canvas: Canvas) -> shape
     return inside.normalize()
 
 
-def read_markup(content: bytes) -> Markup:
-    try:
-        markup = read_geojson(content)
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise BadOutlineError(f"It cannot be read ({error}). Export it again.") from error
-    return markup
-
-
 def tumour_of(shapes: list[Shape], names: Collection[str]) -> shapely.MultiPolygon:
     wanted = set(map(folded, names))
     drawn = [shape for shape in shapes if not shape.is_negative]
     chosen = [shape for shape in drawn if wanted.intersection(map(folded, shape.names))]
     if not drawn:
-        raise BadOutlineError("It has no closed shape. Draw the tumour as an area, and export it.")
+        raise BadOutlineError("It encloses no area. Draw round the tumour, and export it again.")
     if not chosen:
-        found = sorted({name for shape in drawn for name in shape.names})
+        # JSON can hold half of a surrogate pair, which UTF-8 cannot.
+        found = {name.encode(errors="replace").decode() for shape in drawn for name in shape.names}
         raise BadOutlineError(
-            f"No class, group or layer is named {listed(names)}. It has {listed(found)}. "
-            "List those that are tumour in `subtyping.tumour`."
+            f"No class, group or layer is named as tumour ({listed(names)}). It has "
+            f"{listed(sorted(found), 30)}. List those that are tumour in `subtyping.tumour`."
         )
     negatives = [shape for shape in shapes if shape.is_negative]
-    tumour = _areas(shapely.union_all(list(_without(chosen, negatives))))
-    if not tumour.area:
+    parts = _without(chosen, negatives, {shape.layer for shape in drawn})
+    tumour = _areas(shapely.union_all(list(parts)))
+    if tumour.area < 1:
         raise BadOutlineError(
-            "Its tumour has no area, once holes and negative regions are cut out. Draw it again."
+            "Its tumour covers less than a pixel, once holes and negative regions are cut out. "
+            "Check that it is in pixels, or draw it again."
         )
     return tumour
 
 
-def _without(chosen: list[Shape], negatives: list[Shape]) -> Iterator[shapely.Geometry]:
-    by_layer = defaultdict(list)
-    for shape in negatives:
-        by_layer[shape.layer].append(_enclosed(shape.shell))
+def _without(
+    chosen: list[Shape], negatives: list[Shape], drawn_layers: set[int]
+) -> Iterator[shapely.Geometry]:
+    """A negative shape cuts its own layer or, if that has nothing to cut, every layer."""
+    tree = shapely.STRtree([_enclosed(shape.shell) for shape in negatives])
     for shape in chosen:
-        cuts = [*map(_enclosed, shape.holes), *by_layer[shape.layer]]
-        yield _enclosed(shape.shell).difference(shapely.union_all(cuts))
+        area, cuts = _enclosed(shape.shell), list(map(_enclosed, shape.holes))
+        for near in tree.query(area):
+            layer, cut = negatives[near].layer, tree.geometries[near]
+            is_island = cut.contains_properly(area)
+            if (layer == shape.layer or layer not in drawn_layers) and not is_island:
+                cuts.append(cut)
+        yield area.difference(shapely.union_all(cuts)) if cuts else area
 
 
 def _enclosed(ring: Ring) -> shapely.Geometry:
+    """All that the ring winds round. `buffer(0)` would drop one half of a bow tie."""
     if len(ring) < 3:
         return shapely.Polygon()
     return shapely.make_valid(shapely.Polygon(ring), method="structure", keep_collapsed=False)

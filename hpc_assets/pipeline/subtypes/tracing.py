@@ -23,7 +23,7 @@ from hpc_assets.slides.files import stamp
 from hpc_assets.slides.header import BadSlideError, open_slide
 from hpc_assets.workers import Lost
 
-VERSION = 1
+VERSION = 2
 
 
 class Traced(BaseModel):
@@ -100,13 +100,13 @@ def trace_outlines(work: Work, sources: Mapping[str, Source]) -> dict[str, Trace
 
 
 def _trace(job: _Job) -> _Result:
-    from hpc_assets.inputs.outlines.tumour import Canvas, read_tumour
+    from hpc_assets.inputs.outlines.canvas import Canvas
+    from hpc_assets.inputs.outlines.tumour import read_tumour
 
     try:
         content = read_outline_file(job.source.file)
         with open_slide(job.slide) as slide:
-            corner = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
-            canvas = Canvas(*slide.dimensions, *corner)
+            canvas = Canvas.of(slide.dimensions, slide.properties)
     except BadOutlineError as error:
         return _Result(fault=str(error), is_lasting=False)
     except BadSlideError as error:

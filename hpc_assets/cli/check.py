@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from hpc_assets.cli.check_subtypes import SubtypeInputs
 from hpc_assets.cli.summary import print_header, print_problems
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.expression import read_expression_table
@@ -13,6 +14,7 @@ from hpc_assets.inputs.features import read_features
 from hpc_assets.inputs.grid import read_grid
 from hpc_assets.inputs.limits import MAX_MATRIX_BYTES
 from hpc_assets.inputs.manifest import read_manifest
+from hpc_assets.inputs.outlines.folder import find_outline_files
 from hpc_assets.inputs.reviews import read_artefact_reviews
 from hpc_assets.inputs.rows import file_sha256
 from hpc_assets.inputs.subtypes import read_subtypes
@@ -22,10 +24,12 @@ from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
+from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
 from hpc_assets.pipeline.inputs.pins import DRIFT
 from hpc_assets.pipeline.inputs.roster import cohort_clinical, slide_patients
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+from hpc_assets.pipeline.subtypes.outlines import OUTLINES
 from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort, Study
 
@@ -42,25 +46,28 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
             errors.append(str(error))
     publish(lake, graph)
 
-    slides, patients, outcomes = (
+    slides, patients, outcomes, labels, outlines = (
         lake.read(table, [c.tables[table.name] for c in commits if table.name in c.tables])
-        for table in (SLIDES, PATIENTS, OUTCOMES)
+        for table in (SLIDES, PATIENTS, OUTCOMES, SUBTYPE_LABELS, OUTLINES)
     )
     print_header(study)
     usable = slides.filter(status="pending")
+    subtypes = SubtypeInputs(study, usable, labels, outlines)
     overlaps = []
     for name in slides["cohort"].unique(maintain_order=True):
-        print(
-            _describe(study, name, *(t.filter(cohort=name) for t in (slides, patients, outcomes)))
-        )
+        own = (table.filter(cohort=name) for table in (slides, patients, outcomes))
+        print(_describe(study, name, *own), *subtypes.describe(name), sep="\n")
         if name != study.discovery:
             shared = shared_patients(
                 slides.filter(cohort=name), usable.filter(cohort=study.discovery)
             )
             overlaps += overlap_problems(name, shared)
-    print_problems(
-        lake, commits, most=None, extra={"cohorts_are_independent": overlaps, DRIFT: drift}
-    )
+    extra = {
+        "cohorts_are_independent": overlaps,
+        "subtypes_can_be_learnt": list(subtypes.problems()),
+        DRIFT: drift,
+    }
+    print_problems(lake, commits, most=None, extra=extra)
 
     if study.discovery in slides["cohort"] and study.discovery not in usable["cohort"]:
         errors.append(f"No slide of '{study.discovery}' can be used. Mend the problems above.")
@@ -79,7 +86,7 @@ def _drift_of_other_pins(lake: Lake, graph: Graph) -> list[Problem]:
 def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:
     """Goes on after an error, so that one bad file does not hide the next."""
     study = graph.study
-    by_cohort = {name: _unreadable(study, cohort) for name, cohort in study.cohorts.items()}
+    by_cohort = {name: _unreadable(study, name) for name in study.cohorts}
     errors = [error for found in by_cohort.values() for error in found]
     if study.artefact_reviews:
         errors += _errors(partial(read_artefact_reviews, study.artefact_reviews))
@@ -97,15 +104,19 @@ def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:
     return commits, errors
 
 
-def _unreadable(study: Study, cohort: Cohort) -> list[str]:
+def _unreadable(study: Study, name: str) -> list[str]:
     """The cohort's errors, if any would keep its steps from reaching every file."""
+    cohort, plan = study.cohorts[name], study.subtype_plans.get(name)
     readers: list[Callable[[], object]] = [partial(find_slides, cohort.slides)]
     readers += [partial(read_manifest, cohort.manifest)] if cohort.manifest else []
     readers += [partial(cohort_clinical, study, cohort)]
     large = [source for source in (cohort.expression, cohort.immune) if source]
     readers += [partial(file_sha256, source.path, MAX_MATRIX_BYTES) for source in large]
-    errors = _errors(*readers)
-    return errors and errors + _errors(*_omics_readers(cohort))
+    if not (errors := _errors(*readers)):
+        return []
+    if cohort.annotations and plan and plan.region == "outlines":
+        errors += _errors(partial(find_outline_files, cohort.annotations))
+    return errors + _errors(*_omics_readers(cohort))
 
 
 def _omics_readers(cohort: Cohort) -> Iterator[Callable[[], object]]:

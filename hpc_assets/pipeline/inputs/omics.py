@@ -7,18 +7,19 @@ import polars as pl
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 
-from hpc_assets.errors import StudyError
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.expression import read_expression_table
 from hpc_assets.inputs.features import read_features
 from hpc_assets.inputs.gene_sets import download_library, read_gmt
 from hpc_assets.inputs.limits import MAX_MATRIX_BYTES
 from hpc_assets.inputs.rows import file_sha256
+from hpc_assets.inputs.spelling import listed
 from hpc_assets.inputs.subtypes import read_subtypes
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.inputs.intake import COHORTS, PATIENTS
+from hpc_assets.pipeline.inputs.intake import COHORTS, PATIENTS, SLIDES
 from hpc_assets.study.model import TableSource
 
 GENE = Column("gene", "VARCHAR", "The gene's symbol.")
@@ -176,17 +177,32 @@ def gene_sets(work: Work) -> None:
 @Step(
     group="inputs",
     writes=(SUBTYPE_LABELS,),
-    reads=(PATIENTS,),
+    reads=(PATIENTS, SLIDES),
     partitioned_by=("cohort",),
-    checks={"subtype_ids_match": "The subtype table and the cohort name the same patients."},
+    checks={
+        "subtype_ids_match": "Each patient is in the subtype table, and each label has a slide."
+    },
     always_runs=True,
 )
 def subtype_labels(work: Work) -> None:
     """Each patient's molecular subtype, from the cohort's `subtypes` table."""
     source = work.study.cohorts[work.cohort].subtypes
-    subtypes = read_subtypes(source, _patient_ids(work)) if source else None
-    work.report("subtype_ids_match", *(subtypes.problems if subtypes else ()))
-    work.write(SUBTYPE_LABELS, subtypes.labels if subtypes else SUBTYPE_LABELS.empty())
+    if source is None:
+        work.write(SUBTYPE_LABELS, SUBTYPE_LABELS.empty())
+        return
+    subtypes = read_subtypes(source, _patient_ids(work))
+    work.facts["label_columns"] = " and ".join(subtypes.columns)
+    work.report("subtype_ids_match", *subtypes.problems)
+    usable = work.read(SLIDES).filter(status="pending")
+    unused = subtypes.labels.drop_nulls().join(usable, on="patient_id", how="anti")["patient_id"]
+    if len(unused):
+        message = (
+            f"{len(unused):,} patients have a label but no usable slide, so their labels are not "
+            f"used: {listed(sorted(unused), 100)}. Add their slides, or see `slides` for why one "
+            "was left out."
+        )
+        work.report("subtype_ids_match", Problem(source.path.name, message))
+    work.write(SUBTYPE_LABELS, subtypes.labels)
 
 
 def _patient_ids(work: Work) -> list[str]:

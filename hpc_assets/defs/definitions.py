@@ -16,7 +16,7 @@ from hpc_assets.study.load import load_study, study_path
 def definitions(path: Path | None = None) -> dg.Definitions:
     graph = Graph(load_study(study_path(path)), STEPS)
     return dg.Definitions(
-        assets=[as_asset(graph, step) for step in STEPS],
+        assets=[as_asset(graph, step) for step in graph.steps.values()],
         jobs=[
             _whole_study(graph, "study", "Bring every asset up to date, as `hpc run` does."),
             _whole_study(graph, "refit", "Pin today's discovery cohort and fit on it.", refit=True),

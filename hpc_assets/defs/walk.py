@@ -27,14 +27,15 @@ def walk(
     """Bring `steps` up to date. Returns the partitions that had to be computed."""
     assets = [as_asset(graph, step) for step in graph.steps.values()]
     computed: list[Address] = []
+    has_pinned = False
 
     def bring_up(neighbours: Iterable[Step]) -> None:
-        nonlocal refit
+        nonlocal has_pinned
         for addresses in zip(*map(graph.addresses, neighbours), strict=True):
-            if due := _due(instance, lake, graph, addresses):
+            if due := _due(instance, lake, graph, addresses, refit):
                 names = _materialise(instance, lake, assets, due, refit)
                 computed.extend(address for address in due if address.asset in names)
-                refit &= not any(graph.steps[a.asset].runs_on_refit for a in due)
+                has_pinned |= any(graph.steps[a.asset].runs_on_refit for a in due)
 
     restarts_left = _MOST_RESTARTS
     while True:
@@ -49,16 +50,23 @@ def walk(
             if not restarts_left:
                 raise
             restarts_left -= 1
+            refit &= not has_pinned
             log.info("Another command has changed the inputs. Catching up.")
 
 
 def _due(
-    instance: dg.DagsterInstance, lake: Lake, graph: Graph, addresses: Sequence[Address]
+    instance: dg.DagsterInstance,
+    lake: Lake,
+    graph: Graph,
+    addresses: Sequence[Address],
+    refit: bool,
 ) -> Sequence[Address]:
     """From the first partition that the lake or Dagster lacks, since the rest may build on it."""
     snapshot = Snapshot(lake, graph)
     for position, address in enumerate(addresses):
-        commit = None if graph.steps[address.asset].always_runs else snapshot.current(address)
+        step = graph.steps[address.asset]
+        must_run = step.always_runs or (refit and step.runs_on_refit)
+        commit = None if must_run else snapshot.current(address)
         if commit is None or _recorded_lineage(instance, address) != lineage(lake, graph, commit):
             return addresses[position:]
     return ()

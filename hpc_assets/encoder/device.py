@@ -30,6 +30,17 @@ def half_precision(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
+def inference_precision(device: torch.device) -> torch.dtype | None:
+    """bfloat16's 8 bits would blur the distances between close tiles; float16 has 11."""
+    return torch.float16 if half_precision(device) else None
+
+
+def inference_batch_size(device: torch.device, tile_px: int) -> int:
+    """Small on a CPU, where activations should stay in the cache."""
+    pixels = 2**19 if device.type == "cpu" else 2**23
+    return max(1, pixels // tile_px**2)
+
+
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hpc_assets.encoder.device import autocast, half_precision, to_device
+from hpc_assets.encoder.device import autocast, inference_batch_size, inference_precision, to_device
 
 
 class Embedder:
@@ -20,14 +20,10 @@ class Embedder:
             if parametrize.is_parametrized(module):
                 parametrize.remove_parametrizations(module, "weight")
         self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._device = device
-        # bfloat16's 8 bits would blur the distances between close tiles; float16 has 11.
-        self._half = torch.float16 if half_precision(device) else None
+        self._device, self._half = device, inference_precision(device)
 
     def batch_size(self, tile_px: int) -> int:
-        """Small on a CPU, where activations should stay in the cache."""
-        pixels = 2**19 if self._device.type == "cpu" else 2**23
-        return max(1, pixels // tile_px**2)
+        return inference_batch_size(self._device, tile_px)
 
     def __call__(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
         with torch.inference_mode(), autocast(self._device, self._half):

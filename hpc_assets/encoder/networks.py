@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
+SMALL_WIDTH = 128
+
 
 def build_network(name: str, tile_px: int, dimensions: int, seed: int = 0) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
@@ -41,18 +43,20 @@ def _paper(tile_px: int, dimensions: int) -> nn.Module:
 
 
 def _small(dimensions: int) -> nn.Module:
-    """Pools over space, so it can train on small crops and then embed whole tiles."""
-    return nn.Sequential(
+    return nn.Sequential(*small_trunk(), _dense(SMALL_WIDTH, 256), nn.Linear(256, dimensions))
+
+
+def small_trunk() -> list[nn.Module]:
+    """Pools over space, so it can train on small crops and then be applied to whole tiles."""
+    return [
         _convolve(3, 16, kernel=3, stride=2),
         _convolve(16, 32, kernel=3, stride=2),
         _convolve(32, 32, kernel=3),
         _convolve(32, 64, kernel=3, stride=2),
-        _convolve(64, 128, kernel=3),
+        _convolve(64, SMALL_WIDTH, kernel=3),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
-        _dense(128, 256),
-        nn.Linear(256, dimensions),
-    )
+    ]
 
 
 def _convolve(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:

@@ -15,8 +15,8 @@ class Graph:
     def __init__(self, study: Study, steps: Sequence[Step]) -> None:
         """`steps` are in an order in which they can run."""
         self.study = study
-        self.steps = {step.name: step for step in steps}
-        self.writer = {table: step for step in steps for table in step.writes}
+        self.steps = {step.name: step.in_study(study) for step in steps}
+        self.writer = {table: step for step in self.steps.values() for table in step.writes}
 
     def addresses(self, step: Step) -> list[Address]:
         cohorts = list(self.study.cohorts) if "cohort" in step.partitioned_by else [None]

@@ -84,6 +84,9 @@ class Work:
     def attach(self, table: Table, documents: Mapping[str, Path]) -> None:
         self.tables[table.name] = self.lake.attach(self.tables[table.name], documents)
 
+    def attach_models(self, table: Table, files: Iterable[str]) -> None:
+        self.tables[table.name] = self.tables[table.name].model_copy(update={"models": (*files,)})
+
     def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
         self.tables[table.name] = self.lake.gather(shards)
 
@@ -107,6 +110,8 @@ class Step:
     writes: tuple[Table, ...]
     """The first is named like the asset."""
     reads: tuple[Table, ...] = ()
+    also_reads: Callable[[Study], tuple[Table, ...]] = field(default=lambda _: (), repr=False)
+    """Tables that only some studies need, so that the others do not wait for them."""
     after: tuple[Table, ...] = ()
     """Tables that come first in the lineage, but are not read."""
     partitioned_by: tuple[Dimension, ...] = ()
@@ -130,6 +135,10 @@ class Step:
 
     def __call__(self, compute: Callable[[Work], None]) -> "Step":
         return replace(self, compute=compute)
+
+    def in_study(self, study: Study) -> "Step":
+        further = self.also_reads(study)
+        return replace(self, reads=(*self.reads, *further)) if further else self
 
     def run(self, work: Work) -> None:
         work.problems = {name: [] for name in self.checks}

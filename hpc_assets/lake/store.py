@@ -139,7 +139,12 @@ class Lake:
         return all(
             os.path.exists(f"{self.root}/{file}")
             for stored in commit.tables.values()
-            for file in (*stored.files.values(), *stored.documents.values(), stored.model)
+            for file in (
+                *stored.files.values(),
+                *stored.documents.values(),
+                stored.model,
+                *stored.models,
+            )
             if file
         )
 

@@ -37,6 +37,14 @@ from hpc_assets.pipeline.statistics.interactions import arm_interactions
 from hpc_assets.pipeline.statistics.risk_groups import hazard_ratios, kaplan_meier
 from hpc_assets.pipeline.statistics.validation import validation_scores
 from hpc_assets.pipeline.subtypes import accuracy_steps, association_steps, picture_steps
+from hpc_assets.pipeline.subtypes.calls import subtype_calls, subtype_scores
+from hpc_assets.pipeline.subtypes.forest import subtype_forest
+from hpc_assets.pipeline.subtypes.model import subtype_model
+from hpc_assets.pipeline.subtypes.outlines import outlines
+from hpc_assets.pipeline.subtypes.pins import training_subtypes
+from hpc_assets.pipeline.subtypes.tiles import subtype_tiles, subtype_tiling
+from hpc_assets.pipeline.subtypes.training_set import subtype_classes, subtype_training_set
+from hpc_assets.pipeline.subtypes.tumour_hpcs import tumour_hpcs
 
 STEPS = (
     cohorts,
@@ -49,10 +57,12 @@ STEPS = (
     immune_features,
     expression,
     subtype_labels,
+    outlines,
     tiles,
     training_set,
     training_covariates,
     training_arms,
+    training_subtypes,
     artefact_reviews,
     folds,
     training_tiles,
@@ -91,6 +101,15 @@ STEPS = (
     calibration,
     arm_interactions,
     shap_values,
+    tumour_hpcs,
+    subtype_training_set,
+    subtype_classes,
+    subtype_model,
+    subtype_forest,
+    subtype_tiling,
+    subtype_tiles,
+    subtype_scores,
+    subtype_calls,
     *accuracy_steps.STEPS,
     *association_steps.STEPS,
     *picture_steps.STEPS,

@@ -1,11 +1,13 @@
 """Where a slide's tiles lie, and reading them from a pyramid level."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 import openslide
+from numpy.typing import NDArray
 
 from hpc_assets.slides.header import LEVEL_TOLERANCE
 from hpc_assets.slides.stain import Pixels
@@ -17,19 +19,20 @@ _SLIGHT_SHRINK = 1.2
 
 @dataclass(frozen=True)
 class Grid:
-    """Whole tiles that do not overlap. Positions and `size` are level-0 pixels."""
+    """Whole tiles, `stride` apart. Positions, `size` and `stride` are level-0 pixels."""
 
     left: int
     top: int
     size: int
+    stride: int
     rows: range
     columns: range
 
     def position(self, row: int, column: int) -> tuple[int, int]:
-        return self.left + column * self.size, self.top + row * self.size
+        return self.left + column * self.stride, self.top + row * self.stride
 
     def part(self, rows: range, columns: range) -> "Grid":
-        return Grid(self.left, self.top, self.size, rows, columns)
+        return replace(self, rows=rows, columns=columns)
 
     def only(self, row: int, column: int) -> "Grid":
         return self.part(range(row, row + 1), range(column, column + 1))
@@ -37,19 +40,19 @@ class Grid:
     def box(self, downsample: float) -> tuple[int, int, int, int]:
         """Left, top, right and bottom, in whole pixels of a level with this downsample."""
         first = self.position(self.rows.start, self.columns.start)
-        last = self.position(self.rows.stop, self.columns.stop)
+        last = (edge + self.size for edge in self.position(self.rows[-1], self.columns[-1]))
         left, top, right, bottom = (round(edge / downsample) for edge in (*first, *last))
         return left, top, right, bottom
 
     def blocks(self, downsample: float) -> Iterator["Grid"]:
         """Parts that are small enough to read at once from a level with this downsample."""
-        step = max(1, int(_BLOCK_PX * downsample / self.size))
+        step = max(1, int(_BLOCK_PX * downsample / self.stride))
         for row in range(0, len(self.rows), step):
             for column in range(0, len(self.columns), step):
                 yield self.part(self.rows[row : row + step], self.columns[column : column + step])
 
 
-def lay_grid(slide: openslide.OpenSlide, size: int) -> Grid:
+def lay_grid(slide: openslide.OpenSlide, size: int, overlap: float = 0) -> Grid:
     """A grid over the scanned area, in OpenSlide's level-0 frame."""
     left, top, width, height = (
         int(slide.properties.get(f"openslide.bounds-{name}", whole))
@@ -57,7 +60,10 @@ def lay_grid(slide: openslide.OpenSlide, size: int) -> Grid:
             ("x", "y", "width", "height"), (0, 0, *slide.dimensions), strict=True
         )
     )
-    return Grid(left, top, size, range(height // size), range(width // size))
+    # Rounded up, so that tiles which are meant not to overlap share no pixel.
+    stride = math.ceil(size * (1 - overlap))
+    rows, columns = (range((side - size) // stride + 1) for side in (height, width))
+    return Grid(left, top, size, stride, rows, columns)
 
 
 def coarsest_level(downsamples: Sequence[float], wanted: float) -> int:
@@ -72,6 +78,19 @@ class Block:
     grid: Grid
     downsample: float
     pixels: Pixels
+
+    def shares(self, mask: NDArray[np.bool_]) -> NDArray[np.float64]:
+        """The share of each tile that a mask of these pixels covers, by row and column."""
+        sums, grid = cv2.integral(mask.view(np.uint8)), self.grid
+        (top, bottom), (left, right) = (
+            np.round(
+                (origin + np.array(places) * grid.stride + [[0], [grid.size]]) / self.downsample
+            ).astype(int)
+            for origin, places in ((grid.top, grid.rows), (grid.left, grid.columns))
+        )
+        strips = sums[bottom - top[0]] - sums[top - top[0]]
+        covered = strips[:, right - left[0]] - strips[:, left - left[0]]
+        return np.asarray(covered / np.outer(bottom - top, right - left))
 
     def cut(self, row: int, column: int, tile_px: int) -> Pixels:
         """One tile, resampled to `tile_px`."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from openslide import OpenSlideError
@@ -12,6 +11,7 @@ from openslide import OpenSlideError
 from hpc_assets.slides.grid import Block, Grid, coarsest_level, lay_grid, read_block
 from hpc_assets.slides.header import BadSlideError, open_slide
 from hpc_assets.slides.quality import tissue_mask
+from hpc_assets.slides.regions import Region
 from hpc_assets.slides.stain import Pixels
 from hpc_assets.study.settings import Tiling
 
@@ -21,6 +21,8 @@ _OVERVIEW_PX_PER_TILE = 12
 @dataclass(frozen=True)
 class Tile:
     tile_id: int
+    row: int
+    column: int
     x: int
     y: int
     size: int
@@ -31,10 +33,17 @@ class Tile:
 class Tiler:
     """Iterates once over a slide's tissue tiles, holding one block of pixels at a time."""
 
-    def __init__(self, path: Path, mpp: float, settings: Tiling) -> None:
-        self._path, self._settings = path, settings
+    def __init__(
+        self,
+        path: Path,
+        mpp: float,
+        settings: Tiling,
+        overlap: float = 0,
+        region: Region | None = None,
+    ) -> None:
+        self._path, self._settings, self._region = path, settings, region
         self._slide = open_slide(path)
-        self.grid = lay_grid(self._slide, round(settings.tile_px * settings.mpp / mpp))
+        self.grid = lay_grid(self._slide, round(settings.tile_px * settings.mpp / mpp), overlap)
         self.level = coarsest_level(self._slide.level_downsamples, settings.mpp / mpp)
         self.unreadable = 0
 
@@ -57,7 +66,8 @@ class Tiler:
     def _find_candidates(self) -> NDArray[np.bool_]:
         """Tiles that may be tissue, by an overview level. It errs towards keeping a tile."""
         grid, settings = self.grid, self._settings
-        candidates = np.ones((len(grid.rows), len(grid.columns)), bool)
+        shape = (len(grid.rows), len(grid.columns))
+        candidates = self._region.covers(grid) if self._region else np.ones(shape, bool)
         downsamples = self._slide.level_downsamples
         level = coarsest_level(downsamples, grid.size / _OVERVIEW_PX_PER_TILE)
         if level <= self.level:
@@ -68,10 +78,8 @@ class Tiler:
         chroma = int(least * settings.min_chroma)
         for part in grid.blocks(downsamples[level]):
             if block := self._read(part, level):
-                mask = tissue_mask(block.pixels, luma, chroma).astype(np.float32)
-                shape = (len(part.columns), len(part.rows))
-                tissue = cv2.resize(mask, shape, interpolation=cv2.INTER_AREA)
-                candidates[np.ix_(part.rows, part.columns)] = tissue >= least / 4
+                tissue = block.shares(tissue_mask(block.pixels, luma, chroma))
+                candidates[np.ix_(part.rows, part.columns)] &= tissue >= least / 4
         return candidates
 
     def _tiles_of(self, part: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
@@ -96,7 +104,9 @@ class Tiler:
         tissue = tissue_mask(pixels, settings.background_luma, settings.min_chroma)
         background = 1 - int(np.count_nonzero(tissue)) / tissue.size
         tile_id = row * len(grid.columns) + column
-        return Tile(tile_id, *grid.position(row, column), grid.size, background, pixels)
+        return Tile(
+            tile_id, row, column, *grid.position(row, column), grid.size, background, pixels
+        )
 
     def _read(self, part: Grid, level: int) -> Block | None:
         try:

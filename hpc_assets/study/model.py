@@ -172,3 +172,9 @@ class Study(Section):
             )
             for name, cohort in self.cohorts.items()
         }
+
+    @property
+    def subtyping_stain_target(self) -> dict[str, Any]:
+        """Without normalisation, subtype models do not depend on its target."""
+        used = {"stain_mean", "stain_sd", "stain_max_gain"}
+        return self.tiling.model_dump(include=used) if self.subtyping.stain != "none" else {}

@@ -1,6 +1,7 @@
 """imCMS's settings, and what follows from them for each cohort."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -125,6 +126,22 @@ class Subtyping(Section):
     """Most confident tiles shown for each class."""
     overlays: int = Field(8, ge=0, le=200)
     """Slides of each cohort that the report draws with their calls."""
+
+    @model_validator(mode="after")
+    def _views_fit_the_network(self) -> Self:
+        if self.network != "small" and self.view_size != 1:
+            raise ValueError(
+                "a timm network takes whole tiles; set view_size to 1. If the preset is `small`, "
+                "also set learning_rate and batch_size, for example to 0.0002 and 32"
+            )
+        if self.network == "small" and isinstance(self.weights, Path):
+            raise ValueError("weights are for a timm network; name it as `network`")
+        return self
+
+    @property
+    def start(self) -> str:
+        """`weights` without its path, which changes when a study moves."""
+        return "local" if isinstance(self.weights, Path) else self.weights
 
     @property
     def strides_per_tile(self) -> int:

@@ -14,7 +14,7 @@ def test_the_coarsest_level_within_the_tolerance_is_chosen(wanted, level):
 
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(32, 4000), st.sampled_from([1, 4.01]))
 def test_blocks_cover_each_tile_once_and_stay_small(rows, columns, size, downsample):
-    blocks = list(Grid(0, 0, size, range(rows), range(columns)).blocks(downsample))
+    blocks = list(Grid(0, 0, size, size, range(rows), range(columns)).blocks(downsample))
     covered = sorted((row, column) for b in blocks for row in b.rows for column in b.columns)
     assert covered == [(row, column) for row in range(rows) for column in range(columns)]
     for block in blocks:

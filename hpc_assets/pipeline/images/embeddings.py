@@ -72,11 +72,9 @@ def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
 
     def embed(slide_id: str, pack: Pack) -> pl.DataFrame:
         embedder, ids = load(), pack.index()["tile_id"]
-        rows = np.arange(len(ids))
-        tiles = TileReader([(pack, rows)], work.study.tiling, is_reread=False)
+        tiles = TileReader([(pack, np.arange(len(ids)))], work.study.tiling, is_reread=False)
         size = embedder.batch_size(work.study.tiling.tile_px)
-        batches = np.split(rows, range(size, len(rows), size))
-        pixels = progress(tiles.batches(batches), len(batches), f"Batches of {slide_id}")
+        pixels = tiles.in_order(size, f"Batches of {slide_id}")
         z = np.concatenate([embedder(batch) for batch in pixels])
         if not np.isfinite(z).all():
             raise StudyError(

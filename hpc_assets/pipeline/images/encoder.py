@@ -1,23 +1,22 @@
 """Training the Barlow Twins encoder on the pinned tiles."""
 
-import time
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from hpc_assets.errors import Problem
-from hpc_assets.lake.files import write_atomically
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
 from hpc_assets.pipeline.images.tiles import TRAINING_PACKS
+from hpc_assets.pipeline.images.training import train
 from hpc_assets.pipeline.sampling import sample_rows
-from hpc_assets.progress import log, progress
+from hpc_assets.progress import log
 from hpc_assets.study.model import Study
 
 if TYPE_CHECKING:
-    from hpc_assets.encoder.training import Plan, Trainer
+    from hpc_assets.encoder.training import Plan
 
 ENCODER = Table(
     "encoder",
@@ -56,7 +55,7 @@ def encoder(work: Work) -> None:
     network = build_network(settings.network, study.tiling.tile_px, settings.dimensions, study.seed)
     trainer = Trainer(network, plan, device)
     log.info(f"Training the {settings.network} network for {plan.steps:,} steps on {device}")
-    _train(work, trainer, tiles, plan.steps)
+    train(work, trainer, tiles, "checkpoint")
 
     losses = pl.Series("loss", trainer.losses)
     tenth = max(1, len(losses) // 10)
@@ -94,19 +93,3 @@ def _plan(study: Study, tiles: int) -> "Plan":
         ),
         seed=study.seed,
     )
-
-
-def _train(work: Work, trainer: "Trainer", tiles: TileReader, steps: int) -> None:
-    from safetensors.torch import load, save
-
-    checkpoint = work.scratch / "checkpoint.safetensors"
-    if checkpoint.exists():
-        trainer.resume(load(checkpoint.read_bytes()))
-        log.info(f"Resuming after step {len(trainer.losses):,}")
-    remaining = steps - len(trainer.losses)
-    losses = trainer.train(tiles.batches(trainer.remaining_batches()))
-    saved_at = time.monotonic()
-    for _ in progress(losses, remaining, "Training steps", lambda loss: f", loss {loss:.2f}"):
-        if time.monotonic() - saved_at >= work.study.compute.checkpoint_seconds:
-            write_atomically(checkpoint, save(trainer.checkpoint()))
-            saved_at = time.monotonic()

@@ -1,6 +1,6 @@
 """Tiling each slide into a pack of pixels, once for each content and set of settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,6 +23,7 @@ from hpc_assets.pipeline.inputs.slide_files import (
 from hpc_assets.slides.files import stamp
 from hpc_assets.slides.header import BadSlideError
 from hpc_assets.slides.quality import blur_score, pen_score
+from hpc_assets.slides.regions import Region
 from hpc_assets.slides.stain import Pixels, measure_colour
 from hpc_assets.slides.tiling import Tiler
 from hpc_assets.study.settings import Tiling
@@ -43,17 +44,36 @@ class Tiled(BaseModel):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """How one slide is cut."""
+
+    settings: Tiling
+    recipe: object
+    """All that decides the tiles, but for the slide."""
+    overlap: float = 0
+    region: Callable[[], Region] | None = None
+    """Called only if the slide has to be cut."""
+
+
+@dataclass(frozen=True)
 class _Job:
     path: Path
     stamp: list[int]
     mpp: float
     settings: Tiling
+    overlap: float
+    region: Region | None
     pack: Pack
 
 
 def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
+    """In the tiles that the HPCs are made of."""
+    cut = Cut(work.study.tiling, settings_of(work.study, PIXEL_SETTINGS))
+    return pack_each(work, slides, [cut] * slides.height)
+
+
+def pack_each(work: Work, slides: pl.DataFrame, cuts: Sequence[Cut]) -> pl.DataFrame:
     """Adds each slide's `pack` and the fields of `Tiled` to its `slide_id`, `sha256` and `mpp`."""
-    settings = settings_of(work.study, PIXEL_SETTINGS)
     limit = work.study.compute.slide_time_limit_s
 
     @cache
@@ -61,8 +81,8 @@ def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
         return {file.sha256: (path, file.stamp) for path, file in read_slide_files(work).items()}
 
     keys, results, jobs = [], {}, []
-    for sha256, mpp in slides.select("sha256", "mpp").rows():
-        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, settings))
+    for (sha256, mpp), cut in zip(slides.select("sha256", "mpp").rows(), cuts, strict=True):
+        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, cut.recipe))
         keys.append(pack.key)
         known = read_record(pack.path("json"), Tiled)
         if known and not known.attempt and pack.exists():
@@ -72,7 +92,8 @@ def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
         elif known and known.attempt == digest(located()[sha256][1], limit):
             results[pack.key] = known
         else:
-            jobs.append(_Job(*located()[sha256], mpp, work.study.tiling, pack))
+            region = cut.region() if cut.region else None
+            jobs.append(_Job(*located()[sha256], mpp, cut.settings, cut.overlap, region, pack))
     for job, result in map_slides(work, "Tiling slides", _pack, jobs):
         if isinstance(result, Lost):
             result = Tiled(status="quarantined", reason=lost_reason(result))
@@ -94,7 +115,7 @@ def _pack(job: _Job) -> Tiled:
     # The slides are already spread over the cores.
     cv2.setNumThreads(1)
     try:
-        tiler = Tiler(job.path, job.mpp, job.settings)
+        tiler = Tiler(job.path, job.mpp, job.settings, job.overlap, job.region)
         count = job.pack.write(_measured(tiler), job.settings.jpeg_quality)
     except BadSlideError as error:
         result = Tiled(status="quarantined", reason=str(error))
@@ -103,7 +124,7 @@ def _pack(job: _Job) -> Tiled:
             status="done", n_tiles=count, n_unreadable=tiler.unreadable, level=tiler.level
         )
         if not count:
-            result.status, result.reason = "empty", _why_empty(tiler, job.settings)
+            result.status, result.reason = "empty", _why_empty(tiler, job)
     if job.path.exists() and stamp(job.path) == job.stamp:
         return result
     job.pack.path("jpegs").unlink(missing_ok=True)
@@ -115,6 +136,8 @@ def _measured(tiler: Tiler) -> Iterator[tuple[dict[str, Any], Pixels]]:
         colour = measure_colour(tile.pixels)
         row = {
             "tile_id": tile.tile_id,
+            "grid_row": tile.row,
+            "grid_column": tile.column,
             "x": tile.x,
             "y": tile.y,
             "size": tile.size,
@@ -127,10 +150,15 @@ def _measured(tiler: Tiler) -> Iterator[tuple[dict[str, Any], Pixels]]:
         yield row, tile.pixels
 
 
-def _why_empty(tiler: Tiler, settings: Tiling) -> str:
+def _why_empty(tiler: Tiler, job: _Job) -> str:
     if not (tiler.grid.rows and tiler.grid.columns):
         return "The slide is smaller than one tile. Check that it is the whole scan."
+    if job.region and not job.region.covers(tiler.grid).any():
+        return (
+            f"No tile is at least {job.region.min_inside:.0%} inside the region. Check the region, "
+            "or lower subtyping.mpp or subtyping.min_inside."
+        )
     return (
-        f"No tile is at least {1 - settings.max_background:.0%} stained tissue. Check that it is "
-        "a brightfield scan; for faint tissue, raise tiling.background_luma."
+        f"No tile is at least {1 - job.settings.max_background:.0%} stained tissue. Check that "
+        "it is a brightfield scan; for faint tissue, raise tiling.background_luma."
     )

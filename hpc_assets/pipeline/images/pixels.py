@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpc_assets.lake.packs import Pack
+from hpc_assets.progress import progress
 from hpc_assets.slides.stain import Colour, Pixels, pool_colours, reinhard
 from hpc_assets.study.settings import Tiling
 
@@ -49,6 +50,11 @@ class TileReader:
                 if len(ahead) > _BATCHES_AHEAD:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)
+
+    def in_order(self, size: int, label: str) -> Iterator[Pixels]:
+        """Every tile, in batches of `size`."""
+        batches = np.split(np.arange(len(self)), range(size, len(self), size))
+        return progress(self.batches(batches), len(batches), label)
 
     def _batch(self, numbers: Sequence[int] | NDArray[np.int64]) -> Pixels:
         return np.stack([self._tile(int(number)) for number in numbers])

@@ -30,13 +30,18 @@ def pin_each(work: Work, table: Table, now: pl.DataFrame, wanted: pl.DataFrame) 
     A setting that asks for a new covariate or arm then takes effect without moving other pins.
     """
     now, topic = table.conform(now), wanted.columns
-    parts = (_pinned(work, each) for each in (table, former(table)))
-    ever = pl.concat([table.empty(), *(part for part in parts if part is not None)])
+    ever = ever_pinned(work, table)
     pinned = ever.join(wanted, on=topic, how="semi")
     _report_drift(work, table, pinned, now.join(pinned, on=topic, how="semi"))
     first_found = now.join(ever, on=topic, how="anti").join(ever, on=table.key, how="anti")
     work.write(table, pl.concat([pinned, first_found]))
     work.write(former(table), ever.join(wanted, on=topic, how="anti"))
+
+
+def ever_pinned(work: Work, table: Table) -> pl.DataFrame:
+    """All that `pin_each` has pinned since the last refit, asked for today or not."""
+    parts = (_pinned(work, each) for each in (table, former(table)))
+    return pl.concat([table.empty(), *(part for part in parts if part is not None)])
 
 
 def _report_drift(work: Work, table: Table, pinned: pl.DataFrame, now: pl.DataFrame) -> None:

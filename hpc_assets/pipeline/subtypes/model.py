@@ -1,0 +1,194 @@
+"""Training each fold's tile classifier, once for each variant."""
+
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import polars as pl
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.lake.files import digest, write_atomically
+from hpc_assets.lake.packs import Pack
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work, settings_of
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.images.training import train
+from hpc_assets.pipeline.inputs.folds import FOLDS
+from hpc_assets.pipeline.subtypes.pins import SUBTYPE_WEIGHTS
+from hpc_assets.pipeline.subtypes.pixels import READER_SETTINGS, subtype_reader
+from hpc_assets.pipeline.subtypes.tables import SUBTYPE_CLASSES, VARIANT
+from hpc_assets.pipeline.subtypes.training_set import (
+    SUBTYPE_TRAINING_SET,
+    SUBTYPE_VARIANTS,
+    class_names,
+)
+from hpc_assets.progress import log
+from hpc_assets.slides.files import content_hash
+from hpc_assets.study.subtyping import Subtyping
+from hpc_assets.subtypes.sampling import BalancedSampler
+
+if TYPE_CHECKING:
+    from hpc_assets.subtypes.training import Plan
+
+_VERSION = 1
+_OWN_SETTINGS = (
+    *("network", "start", "steps", "batch_size", "tiles_per_slide"),
+    *("learning_rate", "schedule", "view_size", "jitter"),
+)
+_RECIPE = (*READER_SETTINGS, *(f"subtyping.{name}" for name in _OWN_SETTINGS), "seed")
+
+SUBTYPE_MODEL = Table(
+    "subtype_model",
+    "Each fold's tile classifier. Fold `all` has none of its own: it is their ensemble.",
+    (
+        c.FOLD,
+        VARIANT,
+        Column("n_slides", "INTEGER", "Labelled slides that it was trained on."),
+        Column("n_adaptation_slides", "INTEGER", "Unlabelled slides of other cohorts."),
+        Column("n_tiles", "BIGINT", "Tiles of both that training drew from."),
+        Column("file", "VARCHAR", "Its safetensors file, relative to the lake."),
+        Column("sha256", "VARCHAR", "SHA-256 of that file."),
+    ),
+    key=("fold", "variant"),
+)
+SUBTYPE_TRAINING = Table(
+    "subtype_training",
+    "Their training curves.",
+    (
+        c.FOLD,
+        VARIANT,
+        Column("step", "INTEGER", "Training step, from 1."),
+        Column("class_loss", "DOUBLE", "Cross-entropy of the classes on the step's batch."),
+        Column("cohort_loss", "DOUBLE", "The adversary's, of the cohorts; null without.", True),
+    ),
+    key=("fold", "variant", "step"),
+)
+
+
+@Step(
+    group="fit",
+    writes=(SUBTYPE_MODEL, SUBTYPE_TRAINING),
+    reads=(SUBTYPE_TRAINING_SET, SUBTYPE_CLASSES, SUBTYPE_VARIANTS, SUBTYPE_WEIGHTS, FOLDS),
+    partitioned_by=("fold",),
+    settings=(*_RECIPE, "subtyping.reversal_weight", "discovery"),
+    checks={"subtype_loss_fell": "The class loss ends below that of guessing."},
+    version=_VERSION,
+    lock="device",
+)
+def subtype_model(work: Work) -> None:
+    """A classifier of tiles, trained without the fold's patients. It resumes if stopped."""
+    variants = work.read(SUBTYPE_VARIANTS).rows() if work.fold != "all" else []
+    rows, curves = [], []
+    for name, scale, is_adversarial in variants:
+        labelled, unlabelled = _slides(work, scale, is_adversarial)
+        path = _trained(work, name, labelled, unlabelled)
+        file, tiles = path.relative_to(work.lake.root).as_posix(), labelled.vstack(unlabelled)
+        sizes = (labelled.height, unlabelled.height, tiles["n_drawn"].sum())
+        rows.append((work.fold, name, *sizes, file, hashlib.sha256(path.read_bytes()).hexdigest()))
+        curves.append(_curve(work, name, path))
+    work.write(SUBTYPE_MODEL, SUBTYPE_MODEL.from_rows(rows))
+    work.attach_models(SUBTYPE_MODEL, (file for *_, file, _ in rows))
+    work.write_parts(SUBTYPE_TRAINING, curves)
+
+
+def _slides(work: Work, scale: float, is_adversarial: bool) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Labelled slides by class and unlabelled ones by cohort, without any name."""
+    slides = work.read(SUBTYPE_TRAINING_SET).filter(tile_mpp=scale).sort("pack")
+    others = work.read(FOLDS).filter(pl.col("fold") != work.fold)["patient_id"].to_list()
+    classes, most = class_names(work), work.study.subtyping.tiles_per_slide
+    labelled = slides.filter(
+        pl.col("patient_id").is_in(others), pl.col("label").is_in(classes), cohort=work.cohort
+    ).with_columns(group=pl.col("label").replace_strict(classes, range(len(classes))))
+    unlabelled = slides.filter(pl.col("is_adaptation") & is_adversarial).with_columns(
+        group=pl.col("pack").min().over("cohort").rank("dense")
+    )
+    columns = (pl.col("group").cast(pl.Int64), "pack", "n_tiles")
+    drawn = pl.col("n_tiles").clip(upper_bound=most)
+    return labelled.select(*columns, n_drawn=drawn), unlabelled.select(*columns, n_drawn=drawn)
+
+
+def _trained(work: Work, name: str, labelled: pl.DataFrame, unlabelled: pl.DataFrame) -> Path:
+    """Keyed by what it is trained on, so that a further variant retrains no other."""
+    study, start = work.study, work.read(SUBTYPE_WEIGHTS)["sha256"].to_list()
+    adversary = [study.subtyping.reversal_weight, unlabelled.rows()] if unlabelled.height else None
+    recipe = digest(
+        _VERSION, settings_of(study, _RECIPE), start, work.fold, labelled.rows(), adversary
+    )
+    path = work.lake.root / "models" / SUBTYPE_MODEL.name / f"{recipe}.safetensors"
+    if not path.exists():
+        weights = study.subtyping.weights
+        if isinstance(weights, Path) and not (
+            weights.is_file() and [content_hash(weights)] == start
+        ):
+            raise StudyError(f"{weights} has changed since training_subtypes ran. Use `hpc run`.")
+        write_atomically(path, _train(work, name, labelled, unlabelled))
+    return path
+
+
+def _train(work: Work, name: str, labelled: pl.DataFrame, unlabelled: pl.DataFrame) -> bytes:
+    from safetensors.torch import save
+
+    from hpc_assets.encoder.device import choose_device
+    from hpc_assets.subtypes.networks import build_classifier
+    from hpc_assets.subtypes.training import SubtypeTrainer
+
+    study, settings = work.study, work.study.subtyping
+    seed = int(np.random.SeedSequence([study.seed, int(work.fold)]).generate_state(1)[0])
+    rng = np.random.default_rng(seed)
+    chosen = (
+        (Pack(work.lake.root, pack), np.sort(rng.choice(count, drawn, replace=False)))
+        for _, pack, count, drawn in labelled.vstack(unlabelled).rows()
+    )
+    tiles, device = (
+        subtype_reader(work, chosen, is_reread=True),
+        choose_device(study.compute.device),
+    )
+    log.info(f"Training {settings.network} as {name} for {settings.steps:,} steps on {device}")
+    network = build_classifier(settings.network, len(class_names(work)), settings.weights, seed)
+    trainer = SubtypeTrainer(network, _plan(settings, labelled, unlabelled, seed), device)
+    train(work, trainer, tiles, name)
+    kept = ("network.classifier.", "losses", "cohort_losses")
+    return save({key: t for key, t in trainer.checkpoint().items() if key.startswith(kept)})
+
+
+def _plan(s: Subtyping, labelled: pl.DataFrame, unlabelled: pl.DataFrame, seed: int) -> "Plan":
+    from hpc_assets.encoder.augment import Views
+    from hpc_assets.subtypes.training import Plan
+
+    def sampler(slides: pl.DataFrame, first: int) -> BalancedSampler:
+        return BalancedSampler(slides["group"].to_list(), slides["n_drawn"].to_list(), first)
+
+    area = s.view_size**2
+    return Plan(
+        steps=s.steps,
+        batch_size=s.batch_size,
+        learning_rate=s.learning_rate,
+        has_cosine_decay=s.schedule == "cosine",
+        beta1=0.9,
+        views=Views((area, area), s.view_size, s.jitter, 1, grey_probability=0),
+        reversal_weight=s.reversal_weight,
+        labelled=sampler(labelled, 0),
+        unlabelled=sampler(unlabelled, int(labelled["n_drawn"].sum()))
+        if unlabelled.height
+        else None,
+        seed=seed,
+    )
+
+
+def _curve(work: Work, name: str, path: Path) -> pl.DataFrame:
+    from safetensors import safe_open
+
+    with safe_open(path, "numpy") as file:
+        total, of_cohorts = file.get_tensor("losses"), file.get_tensor("cohort_losses")
+    of_classes = total - of_cohorts if len(of_cohorts) else total
+    last, guessing = of_classes[-max(1, len(total) // 10) :].mean(), np.log(len(class_names(work)))
+    if last >= guessing:
+        message = (
+            f"The class loss ends at {last:.3g}, and guessing gives {guessing:.3g}. Train for more "
+            "steps or, if that does not help, the slides may not show these classes."
+        )
+        work.report("subtype_loss_fell", Problem(f"{name}, fold {work.fold}", message))
+    curve = pl.DataFrame({"class_loss": of_classes}).with_row_index("step", 1)
+    cohort_loss = pl.Series(of_cohorts) if len(of_cohorts) else None
+    return curve.with_columns(variant=pl.lit(name), cohort_loss=cohort_loss)

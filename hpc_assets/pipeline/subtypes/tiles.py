@@ -1,0 +1,121 @@
+"""Every cohort's subtype tiles, and their classes."""
+
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline.images.packing import VERSION
+from hpc_assets.pipeline.inputs.folds import FOLDS
+from hpc_assets.pipeline.inputs.intake import SLIDES
+from hpc_assets.pipeline.inputs.overlap import shared_patients
+from hpc_assets.pipeline.subtypes import tables as t
+from hpc_assets.pipeline.subtypes.cutting import CUT_SETTINGS, cut_slides, is_subtyped
+from hpc_assets.pipeline.subtypes.ensemble import (
+    ENSEMBLE_SETTINGS,
+    MODELS,
+    PREDICTION_VERSION,
+    Ensembles,
+    read_probabilities,
+)
+from hpc_assets.pipeline.subtypes.outlines import OUTLINES
+from hpc_assets.pipeline.subtypes.pins import TRAINING_SUBTYPE_SLIDES
+from hpc_assets.pipeline.subtypes.training_set import (
+    SUBTYPE_TRAINING_SET,
+    SUBTYPE_VARIANTS,
+    trained_variants,
+)
+from hpc_assets.pipeline.subtypes.tumour_hpcs import TUMOUR_HPCS, hpc_tables
+from hpc_assets.progress import progress
+from hpc_assets.subtypes.calls import score_tiles
+
+
+@Step(
+    group="subtypes",
+    writes=(t.SUBTYPE_TILING,),
+    reads=(SLIDES, OUTLINES, TUMOUR_HPCS, SUBTYPE_VARIANTS),
+    also_reads=hpc_tables,
+    partitioned_by=("cohort",),
+    only_fold="all",
+    settings=CUT_SETTINGS,
+    checks={"slides_have_subtype_tiles": "Every usable slide with a region gave tiles in it."},
+    version=VERSION,
+    always_runs=True,
+    lock="tiling",
+)
+def subtype_tiling(work: Work) -> None:
+    """Overlapping tiles inside each slide's tumour region, at the scales of the cohort's models."""
+    scales = [variant.mpp for variant in trained_variants(work)]
+    if not (scales and is_subtyped(work)):
+        work.write_parts(t.SUBTYPE_TILING, [])
+        return
+    outlines = work.read(OUTLINES).select("slide_id", "outline", "reason")
+    slides = work.read(SLIDES).filter(status="pending").select("slide_id", "sha256", "mpp")
+    tiling = cut_slides(work, slides.join(outlines, on="slide_id", how="left"), scales)
+    # The check of `outlines` has the others.
+    failed = tiling.drop_nulls("reason").join(
+        outlines.drop_nulls("reason"), on="slide_id", how="anti"
+    )
+    for slide_id, scale, reason in failed["slide_id", "tile_mpp", "reason"].rows():
+        message = f"Not subtyped at {scale:g} um/px. {reason}"
+        work.report("slides_have_subtype_tiles", Problem(slide_id, message))
+    work.write(t.SUBTYPE_TILING, tiling)
+
+
+@Step(
+    group="subtypes",
+    writes=(t.SUBTYPE_TILES, t.SUBTYPE_SLIDES, t.SUBTYPE_VARIANT_SCORES),
+    reads=(
+        *(t.SUBTYPE_TILING, SLIDES, *MODELS, SUBTYPE_VARIANTS),
+        *(SUBTYPE_TRAINING_SET, TRAINING_SUBTYPE_SLIDES, FOLDS),
+    ),
+    partitioned_by=("cohort",),
+    settings=(*ENSEMBLE_SETTINGS, "discovery", "subtype_plans"),
+    version=PREDICTION_VERSION,
+    lock="device",
+)
+def subtype_tiles(work: Work) -> None:
+    """Each tile's class, by the ensemble or, for a training patient, the model without them."""
+    ensembles, patients, scores = Ensembles(work), _patients(work), []
+    done = work.read(t.SUBTYPE_TILING).filter(status="done").join(patients, on="slide_id")
+    called, shards = [], {}
+    for position, variant in enumerate(trained_variants(work)):
+        slides = done.filter(tile_mpp=variant.mpp).with_columns(variant=pl.lit(variant.name))
+        rows = slides["slide_id", "pack", "held_out_fold"].rows()
+        found = {
+            slide_id: ensembles.predict(variant.name, fold, slide_id, pack)
+            for slide_id, pack, fold in progress(rows, len(rows), f"Subtyping by {variant.name}")
+        }
+        for slide_id, shard in found.items():
+            by_class = zip(ensembles.classes, *score_tiles(read_probabilities(shard)), strict=True)
+            scores += [(work.cohort, variant.name, slide_id, *each) for each in by_class]
+        if position == 0:
+            called, shards = [slides.select(t.SUBTYPE_SLIDES.schema.names())], found
+    work.write_shards(t.SUBTYPE_TILES, shards)
+    work.write_parts(t.SUBTYPE_SLIDES, called)
+    work.write(t.SUBTYPE_VARIANT_SCORES, t.SUBTYPE_VARIANT_SCORES.from_rows(scores))
+
+
+def _patients(work: Work) -> pl.DataFrame:
+    """Each slide's patient, role and held-out fold. A patient is known by id or by slide bytes."""
+    slides, discovery = work.read(SLIDES).filter(status="pending"), work.study.discovery
+    fitted, folds = work.read(SUBTYPE_TRAINING_SET), dict(work.read(FOLDS).rows())
+    twins = shared_patients(slides, work.read(TRAINING_SUBTYPE_SLIDES).filter(cohort=discovery))
+    fold = pl.col("patient_id").replace_strict(
+        {patient: folds.get(twin) for patient, twin in twins.items()},
+        default=None,
+        return_dtype=pl.String,
+    )
+
+    def is_among(others: pl.DataFrame) -> pl.Expr:
+        return pl.col("patient_id").is_in(list(shared_patients(slides, others)))
+
+    role = (
+        pl.when(fold.is_not_null())
+        .then(pl.lit("out_of_fold" if work.cohort == discovery else "shared"))
+        .when(is_among(fitted.filter("is_calibration", cohort=work.cohort)))
+        .then(pl.lit("calibration"))
+        .when(is_among(fitted.filter("is_adaptation")))
+        .then(pl.lit("adaptation"))
+        .otherwise(pl.lit("unseen"))
+    )
+    return slides.select("slide_id", "patient_id", role=role, held_out_fold=fold)

@@ -1,0 +1,107 @@
+"""Training a tile classifier whose features hide the cohort (Ganin et al., 2016)."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Generator, Tensor, nn
+from torch.nn import functional
+
+from hpc_assets.encoder.augment import Views, random_views
+from hpc_assets.encoder.device import autocast
+from hpc_assets.encoder.loop import Loop, Schedule
+from hpc_assets.subtypes.networks import Classifier
+from hpc_assets.subtypes.sampling import BalancedSampler, Numbers
+
+_ADVERSARY_WIDTH = 256
+
+
+def reversal_weight(progress: float) -> float:
+    return 2 / (1 + math.exp(-10 * progress)) - 1
+
+
+def reverse_gradient(features: Tensor, weight: float) -> Tensor:
+    """The same values, whose gradient is multiplied by -`weight`."""
+    fixed = features.detach()
+    return fixed - weight * (features - fixed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Schedule):
+    batch_size: int
+    views: Views
+    reversal_weight: float
+    labelled: BalancedSampler
+    """Discovery tiles by class."""
+    unlabelled: BalancedSampler | None
+    """Other cohorts' tiles by cohort, from 1. Without them, there is no adversary."""
+
+
+class SubtypeTrainer(Loop):
+    section = "subtyping"
+
+    def __init__(self, classifier: Classifier, plan: Plan, device: torch.device) -> None:
+        self._classifier, self._plan = classifier, plan
+        self._cohorts = int(plan.unlabelled.groups.max()) + 1 if plan.unlabelled else 0
+        self.cohort_losses: list[float] = []
+        """The adversary's part of each of `losses`."""
+        parts = nn.ModuleDict({"classifier": classifier})
+        if self._cohorts:
+            parts["adversary"] = _adversary(classifier.head.in_features, self._cohorts, plan.seed)
+        super().__init__(parts, plan, device)
+
+    def remaining_batches(self) -> Iterator[Numbers]:
+        return (self._draw(step)[0] for step in range(len(self.losses), self._plan.steps))
+
+    def checkpoint(self) -> dict[str, Tensor]:
+        losses = torch.tensor(self.cohort_losses, dtype=torch.float64)
+        return super().checkpoint() | {"cohort_losses": losses}
+
+    def resume(self, checkpoint: dict[str, Tensor]) -> None:
+        super().resume(checkpoint)
+        self.cohort_losses = checkpoint["cohort_losses"].tolist()
+
+    def _draw(self, step: int) -> tuple[Numbers, Numbers, Numbers]:
+        """Tile numbers, the classes of those that come first, and the cohorts of all."""
+        plan = self._plan
+        rng = np.random.default_rng([plan.seed, step])
+        tiles, classes = plan.labelled.draw(plan.batch_size, rng)
+        cohorts = np.zeros_like(classes)
+        if plan.unlabelled is None:
+            return tiles, classes, cohorts
+        others, their_cohorts = plan.unlabelled.draw(plan.batch_size // 2, rng)
+        return np.concatenate([tiles, others]), classes, np.concatenate([cohorts, their_cohorts])
+
+    def _loss(self, tiles: Tensor, rng: Generator) -> Tensor:
+        plan, step = self._plan, len(self.losses)
+        classes, cohorts = (torch.from_numpy(a).to(self._device) for a in self._draw(step)[1:])
+        views = random_views(tiles, plan.views, rng).contiguous(memory_format=torch.channels_last)
+        # A timm network's dropout draws from the global generators.
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with torch.random.fork_rng(gpus), autocast(self._device, self._half):
+            torch.manual_seed(rng.initial_seed())
+            features = self._classifier.trunk(views)
+        features = features.float()
+        loss = functional.cross_entropy(self._classifier.head(features[: len(classes)]), classes)
+        if not self._cohorts:
+            return loss
+        weight = plan.reversal_weight * reversal_weight(step / plan.steps)
+        guesses = self.network["adversary"](reverse_gradient(features, weight))
+        alike = 1 / torch.bincount(cohorts, minlength=self._cohorts).clamp(min=1)
+        cohort_loss = functional.cross_entropy(guesses, cohorts, alike)
+        self.cohort_losses.append(cohort_loss.item())
+        return loss + cohort_loss
+
+
+def _adversary(width: int, cohorts: int, seed: int) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return nn.Sequential(
+            # Otherwise the features could raise its loss without bound, merely by growing.
+            nn.BatchNorm1d(width, affine=False),
+            nn.Linear(width, _ADVERSARY_WIDTH),
+            nn.ReLU(),
+            nn.Linear(_ADVERSARY_WIDTH, cohorts),
+        )

@@ -1,6 +1,7 @@
 """`hpc check`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,12 +13,14 @@ from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.expression import read_expression_table
 from hpc_assets.inputs.features import read_features
 from hpc_assets.inputs.grid import read_grid
-from hpc_assets.inputs.limits import MAX_MATRIX_BYTES
+from hpc_assets.inputs.limits import MAX_BYTES, MAX_MATRIX_BYTES
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.outlines.folder import find_outline_files
 from hpc_assets.inputs.reviews import read_artefact_reviews
+from hpc_assets.inputs.rna_scores import read_rna_scores
 from hpc_assets.inputs.rows import file_sha256
 from hpc_assets.inputs.subtypes import read_subtypes
+from hpc_assets.inputs.traits import read_traits
 from hpc_assets.lake.build import StaleInputError, build, rehearse
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address, Commit
@@ -116,15 +119,17 @@ def _unreadable(study: Study, name: str) -> list[str]:
         return []
     if cohort.annotations and plan and plan.region == "outlines":
         errors += _errors(partial(find_outline_files, cohort.annotations))
-    return errors + _errors(*_omics_readers(cohort))
+    return errors + _errors(*_omics_readers(study, cohort))
 
 
-def _omics_readers(cohort: Cohort) -> Iterator[Callable[[], object]]:
+def _omics_readers(study: Study, cohort: Cohort) -> Iterator[Callable[[], object]]:
     """Without the slides' patients, only the files' form can be checked."""
     patients = None if _errors(partial(slide_patients, cohort)) else slide_patients(cohort)
     if cohort.subtypes:
         yield partial(read_subtypes, cohort.subtypes, patients)
     if not patients:
+        tables = (source.path for source in (cohort.traits, cohort.rna_scores) if source)
+        yield from (partial(file_sha256, path, MAX_BYTES) for path in tables)
         yield from (
             partial(read_grid, s, np.float32) for s in (cohort.expression, cohort.immune) if s
         )
@@ -133,6 +138,20 @@ def _omics_readers(cohort: Cohort) -> Iterator[Callable[[], object]]:
         yield partial(read_expression_table, cohort.expression, patients)
     if cohort.immune:
         yield partial(read_features, cohort.immune, patients)
+    if cohort.traits:
+        yield partial(read_traits, cohort.traits, patients)
+    if cohort.rna_scores and len(classes := _discovery_classes(study)) > 1:
+        yield partial(read_rna_scores, cohort.rna_scores, patients, classes)
+
+
+def _discovery_classes(study: Study) -> list[str]:
+    """Empty if the labels cannot be read, which is an error of its own."""
+    discovery = study.cohorts[study.discovery]
+    with suppress(StudyError):
+        if discovery.subtypes:
+            labels = read_subtypes(discovery.subtypes, slide_patients(discovery)).labels
+            return sorted(labels["subtype"].drop_nulls().unique())
+    return []
 
 
 def _errors(*readers: Callable[[], object]) -> list[str]:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import polars as pl
 
 from hpc_assets.errors import Problem
-from hpc_assets.inputs.spelling import folded, listed, quoted
+from hpc_assets.inputs.spelling import folded, listed
 from hpc_assets.study.model import Study
+from hpc_assets.subtypes.patients import learnable_classes
+
+_PATIENT = ("cohort", "patient_id")
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,14 @@ class SubtypeInputs:
             return
         without = self.outlines.filter(pl.col("outline").is_null())
         slides = self.slides.join(without, on=("cohort", "slide_id"), how="anti")
-        having = "a usable slide" + " with an outline" * (discovery in self.outlines["cohort"])
+        labelled = self.labels.filter(cohort=discovery).join(slides, on=_PATIENT, how="semi")
+        yield from learnable_classes(labelled, least)[1]
         counts = {name: n for name, n in self._patients(discovery, slides).items() if name}
-        for name, count in counts.items():
-            if count < least:
-                yield Problem(
-                    discovery,
-                    f"{quoted(name)} has {count:,} patients with {having}, and "
-                    f"subtyping.min_patients is {least}, so it is not learnt. Add patients, merge "
-                    "it with another class, or lower the setting.",
-                )
-        if sum(count >= least for count in counts.values()) < 2:
+        for name in (name for name, count in counts.items() if not count):
             yield Problem(
-                discovery,
-                "Fewer than two classes have enough patients, so no model can be trained.",
+                name,
+                "No slide can get this class, since none of its discovery patients has a usable "
+                "slide with a region. Check their slides and outlines.",
             )
         known = set(map(folded, counts))
         for (cohort,), rows in self.labels.drop_nulls().group_by("cohort", maintain_order=True):
@@ -64,5 +61,5 @@ class SubtypeInputs:
     def _patients(self, cohort: str, slides: pl.DataFrame) -> dict[str | None, int]:
         """Those with one of `slides`, by class. A class without any still has its count."""
         labels = self.labels.filter(cohort=cohort)
-        counts = Counter(labels.join(slides, on=("cohort", "patient_id"), how="semi")["subtype"])
+        counts = Counter(labels.join(slides, on=_PATIENT, how="semi")["subtype"])
         return {name: counts[name] for name in labels["subtype"].unique().sort()}

@@ -10,6 +10,7 @@ from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.header import Columns, mapped_titles
 from hpc_assets.inputs.layout import Layout
+from hpc_assets.inputs.numbers import readings_of
 from hpc_assets.inputs.samples import are_barcodes, match_samples, near_hint
 from hpc_assets.inputs.spelling import folded, listed, one_spelling, plain_name
 from hpc_assets.inputs.table import Table, read_table
@@ -117,4 +118,5 @@ def _class_of(text: str | None) -> str | None:
     if cms := re.fullmatch(r"cms[ _-]?([1-4])", folded(text)):
         return f"CMS{cms[1]}"
     # A column of whole numbers with gaps is often saved as decimals.
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", text)) else " ".join(text.split())
+    numbers = readings_of(text).values()
+    return f"{min(numbers, key=abs):.15g}" if numbers else " ".join(text.split())

@@ -74,7 +74,7 @@ def test_which_columns_give_the_label(table, header, columns, label, n_problems)
 @pytest.mark.parametrize(
     ("written", "classes"),
     [
-        ("1|1.0|2,00|1.5|10", ["1", "1", "2", "1.5", "10"]),
+        ("1|1.0|2,000|1.5|1.0E+01|\uff11", ["1", "1", "2", "1.5", "10", "1"]),
         ("CMS1|Mixed|Not classified|no-label|None", ["CMS1", None, None, None, None]),
         ("diffuse|mixed|indeterminate", ["diffuse", "mixed", None]),
         ("+|-|NA", ["+", "-", None]),

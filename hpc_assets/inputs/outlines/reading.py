@@ -13,6 +13,8 @@ _MALFORMED = (ValueError, TypeError, AttributeError, LookupError, OverflowError,
 
 def read_markup(content: bytes) -> Markup:
     """Only shapes with at least three vertices. The format comes from the content."""
+    if not content:
+        raise BadOutlineError("It is empty. Copy or export it again.")
     # Each vertex opens a bracket or a tag, so they can be counted before any is parsed.
     if sum(map(content.count, b"[{<")) > MAX_VERTICES:
         raise BadOutlineError(

@@ -197,7 +197,7 @@ ENTITY = "<!DOCTYPE a [<!ENTITY name {}>]>" + layers(x=region(square(0, 10), 'Te
         (feature(polygon([[0, 0], [5, 5], [9, 9]])), "less than a pixel"),
         (feature(TEN, name="\ud800"), r"It has '\?'. List"),
         ([], "encloses no area"),
-        ("", "cannot be read as GeoJSON"),
+        ("", "is empty"),
         (json.dumps(feature(TEN))[:-9], "cannot be read as GeoJSON.*line 1"),
         ({"slide": "S1"}, "no GeoJSON feature"),
         (feature(polygon([[0, 0], [float("nan"), 1], [1, 1]])), "not a pair of pixel"),

@@ -173,14 +173,22 @@ def test_check_counts_classes_and_outlines(copy, capsys):
     assert "by subtype: A 2, B 2, C 0, unclassified 1." in printed
     assert "2 of 7 usable slides have a tumour outline" in printed
     assert "a label but no usable slide, so their labels are not used: 'slideless'." in printed
-    assert "'B' has 0 patients with a usable slide with an outline" in printed
-    assert "'A' has" not in printed
-    assert "Fewer than two classes" in printed
+    assert "B: No slide can get this class, since none of its" in printed
+    assert "A: No slide" not in printed
+    assert "There is no subtype model" in printed
     assert "b: The discovery cohort has no class 'D'," in printed
+    copy.change(subtyping={"min_patients": 3})
+    check_inputs(*copy.open())
+    assert "A: No slide can get this class, since it has 2 of the 3" in capsys.readouterr().out
 
 
-def test_check_names_a_missing_outline_folder_after_another_error(copy):
-    shutil.rmtree(copy.folder / "drawn")
-    (copy.folder / "clinical.csv").write_text("nothing\n")
-    with pytest.raises(StudyError, match=r"(?s)clinical\.csv.*outline folder"):
+def test_check_reads_the_subtype_inputs_after_another_error(copy):
+    files = {name: f"{name}.csv" for name in ("clinical", "rna_scores", "traits")}
+    for name in files.values():
+        (copy.folder / name).write_text("patient_id\ngood\n" if "clinical" not in name else "x\n")
+    files |= {"slides": "slides", "subtypes": "labels.csv", "annotations": "unmounted"}
+    copy.change(cohorts={"a": files})
+    with pytest.raises(
+        StudyError, match=r"(?s)clinical\.csv.*unmounted.*traits\.csv.*rna_scores\.csv"
+    ):
         check_inputs(*copy.open())

@@ -67,8 +67,6 @@ def survival_drawings(results: Results) -> Iterator[Drawing]:
 def draw_survival(
     steps: pl.DataFrame, test: pl.DataFrame, endpoint: str, *, heading: Heading
 ) -> Figure:
-    from matplotlib.ticker import MaxNLocator
-
     sheet = Sheet(heading)
     sheet.y += 0.05
     curves = {
@@ -76,15 +74,9 @@ def draw_survival(
     }
     axes = sheet.axes(_AXES_LEFT, _AXES_WIDTH, _HEIGHT)
     for name, curve in curves.items():
-        _plot_curve(axes, curve, _GROUPS[name][1])
-    last = max(steps["time_days"].to_numpy().max(), 1) / _YEAR
-    ticks = MaxNLocator(12, steps=[1, 2, 5, 10]).tick_values(0, last)
-    years = [float(tick) for tick in ticks if tick <= last]
-    axes.set_xticks(years, [f"{year:g}" for year in years])
-    axes.set(xlim=(0, 1.02 * last), ylim=(0, 1.02), xlabel="Years of follow-up")
+        plot_curve(axes, curve, _GROUPS[name][1])
+    years = survival_axes(axes, steps["time_days"], 12)
     axes.set_ylabel(shortened(endpoint, _HEIGHT))
-    axes.yaxis.set_major_formatter("{x:.0%}")
-    axes.grid(axis="y")
     _summarise(sheet, curves, test)
 
     sheet.y += _HEIGHT + BELOW_AXES
@@ -94,24 +86,39 @@ def draw_survival(
         label, colour = _GROUPS[name]
         sheet.y += 0.22
         sheet.text(LEFT, sheet.y, label, colour=colour, bold=True)
-        for x, patients in zip(places, _at_risk(curve, years), strict=True):
+        for x, patients in zip(places, at_risk(curve, years), strict=True):
             sheet.text(x, sheet.y, count(patients), ha="center")
     sheet.y += 0.12
     return sheet.finish()
 
 
-def _at_risk(curve: pl.DataFrame, years: Sequence[float]) -> list[int]:
+def survival_axes(axes: Axes, days: pl.Series, most_ticks: int) -> list[float]:
+    """Percentages against years. Gives the years that have a tick."""
+    from matplotlib.ticker import MaxNLocator
+
+    last = max(days.to_numpy().max(), 1) / _YEAR
+    ticks = MaxNLocator(most_ticks, steps=[1, 2, 5, 10]).tick_values(0, last)
+    years = [float(tick) for tick in ticks if tick <= last]
+    axes.set_xticks(years, [f"{year:g}" for year in years])
+    axes.set(xlim=(0, 1.02 * last), ylim=(0, 1.02), xlabel="Years of follow-up")
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    axes.grid(axis="y")
+    return years
+
+
+def at_risk(curve: pl.DataFrame, years: Sequence[float]) -> list[int]:
     following = np.searchsorted(curve["time_days"].to_numpy(), np.multiply(years, _YEAR))
     return [int(n) for n in np.r_[curve["n_at_risk"].to_numpy(), 0][following]]
 
 
-def _plot_curve(axes: Axes, curve: pl.DataFrame, colour: str) -> None:
+def plot_curve(axes: Axes, curve: pl.DataFrame, colour: str, has_band: bool = True) -> None:
     years = np.r_[0, curve["time_days"].to_numpy() / _YEAR]
     survival, low, high = (
         np.r_[1, curve[name].fill_null(curve["survival"]).to_numpy()]
         for name in ("survival", "low", "high")
     )
-    axes.fill_between(years, low, high, step="post", color=colour, alpha=0.15, lw=0)
+    if has_band:
+        axes.fill_between(years, low, high, step="post", color=colour, alpha=0.15, lw=0)
     axes.step(years, survival, where="post", color=colour)
     is_censored = np.r_[0, curve["n_censored"].to_numpy()] > 0
     axes.plot(years[is_censored], survival[is_censored], **dot(colour, "|"))

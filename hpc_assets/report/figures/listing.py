@@ -52,8 +52,8 @@ def model_name(model: str) -> str:
     return _MODELS.get(model) or f"HPC model of arm {model.removeprefix('hpc:')}"
 
 
-def endpoint_name(results: Results) -> str:
-    endpoint = results.study.survival.endpoint
+def endpoint_name(results: Results, endpoint: str = "") -> str:
+    endpoint = endpoint or results.study.survival.endpoint
     return _ENDPOINTS.get(endpoint, f"Endpoint '{endpoint}'")
 
 

@@ -1,0 +1,5 @@
+-- The HPCs that make up each subtype, the largest first.
+SELECT cohort, subtype, hpc, share_of_subtype, share_of_hpc, enrichment, amount AS tiles, n_slides
+FROM final.subtype_hpcs
+WHERE amount > 0
+ORDER BY cohort, subtype, share_of_subtype DESC, hpc

@@ -1,0 +1,24 @@
+import polars as pl
+
+from hpc_assets.pipeline.subtypes.traits import subtype_traits
+from tests.pipeline.subtypes.associations import made_up, run
+
+
+def test_a_planted_difference_is_found_without_the_shared_patients(tmp_path):
+    tables = made_up(n=150)
+    roles = pl.Series(["shared"] * 10 + ["unseen"] * 140)
+    tables["patient_subtypes"] = tables["patient_subtypes"].with_columns(role=roles)
+    written, problems = run(subtype_traits, tmp_path, tables)
+    found = written["subtype_traits"]
+    assert problems == []
+    assert found.filter(pl.col("q") < 0.05)["trait"].to_list() == ["TMB"] * 3
+    assert found.filter(trait="TMB")["n_classified", "n_reclassified"].sum().row(0) == (112, 28)
+
+
+def test_a_cohort_without_unclassified_patients_is_reported_unless_it_has_no_calls(tmp_path):
+    tables = made_up()
+    labelled = tables["patient_subtypes"].drop_nulls("label")
+    for calls, subjects in ((labelled, ["away"]), (None, [])):
+        written, problems = run(subtype_traits, tmp_path, tables | {"patient_subtypes": calls})
+        assert written["subtype_traits"].is_empty()
+        assert [problem.subject for problem in problems] == subjects

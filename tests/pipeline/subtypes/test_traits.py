@@ -22,3 +22,11 @@ def test_a_cohort_without_unclassified_patients_is_reported_unless_it_has_no_cal
         written, problems = run(subtype_traits, tmp_path, tables | {"patient_subtypes": calls})
         assert written["subtype_traits"].is_empty()
         assert [problem.subject for problem in problems] == subjects
+
+
+def test_the_study_has_its_trait_file_and_compares_every_trait(finished_study):
+    given = pl.read_csv(finished_study.folder / "hospital/traits.csv").drop("patient_id")
+    found = finished_study.sql("SELECT trait, count(*) FROM traits GROUP BY trait")
+    assert dict(found) == given.count().row(0, named=True)
+    compared = finished_study.sql("SELECT DISTINCT cohort, trait FROM subtype_traits")
+    assert set(compared) == {("hospital", trait) for trait in given.columns}

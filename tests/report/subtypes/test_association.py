@@ -96,12 +96,15 @@ def test_traits_show_the_rarer_of_two_levels_and_the_medians(tables):
     assert "{:.4g} and {:.4g}".format(*tmb["classified", "reclassified"].row(0)) in shown
 
 
-def test_the_heatmap_is_bounded_and_greys_an_hpc_with_few_tiles(tables):
+def test_the_heatmap_is_bounded_and_greys_what_has_few_tiles(tables):
     (drawing,) = drawings("subtype_hpcs", tables)
     values = {(name, hpc): value for hpc, name, value, _ in drawing.draw.args[0].rows()}
     assert 2 ** values[ODD, 1] == pytest.approx((30 / 95) / (35 / 400))
     assert (values["b", 1], values[ODD, 2]) == (-2, None)
     assert ODD in texts(drawing)
+    scarce = tables["subtype_hpcs"].with_columns(amount=pl.col("amount") / 20)
+    (drawing,) = drawings("subtype_hpcs", {"subtype_hpcs": scarce})
+    assert drawing.draw.args[0].drop_nulls()["feature", "hpc"].rows() == [("b", 0)]
 
 
 def test_the_page_links_the_top_hpcs_and_keeps_names_as_text(tables):

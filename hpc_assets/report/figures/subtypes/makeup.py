@@ -11,13 +11,14 @@ from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.results import Drawing, Results
 
 FEWEST_TILES = 10
-"""An HPC with less under all subtypes together has an enrichment that is mostly chance."""
+"""An HPC or a subtype with less in all has enrichments that are mostly chance."""
 _FOLD = 4
 _MARKED_SHARE = 0.05
 
 
 def has_enough_tiles() -> pl.Expr:
-    return pl.col("amount").sum().over("cohort", "hpc") >= FEWEST_TILES
+    totals = (pl.col("amount").sum().over("cohort", name) for name in ("hpc", "subtype"))
+    return pl.min_horizontal(totals) >= FEWEST_TILES
 
 
 def makeup_drawings(results: Results) -> Iterator[Drawing]:
@@ -38,7 +39,7 @@ def makeup_drawings(results: Results) -> Iterator[Drawing]:
             "weigh more than small ones. Both axes are ordered by Ward's clustering."
         )
         if cells["value"].has_nulls():
-            caption += f" Grey HPCs have under {FEWEST_TILES} tiles in the called tissue."
+            caption += f" An HPC or a subtype with under {FEWEST_TILES} tiles in all is grey."
         marks = [f"At least {_MARKED_SHARE:.0%} of the subtype"]
         yield drawing(
             results,

@@ -135,6 +135,21 @@ def sql(
         print_query(*_open(study), query, output.value, assignments or ())
 
 
+@app.command()
+def overlay(
+    slide_id: Annotated[str, typer.Argument(metavar="SLIDE_ID")],
+    out: Annotated[Path, typer.Option(metavar="FILE.png", help="The picture to write.")],
+    study: StudyOption = None,
+    cohort: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Needed if two cohorts have this slide id.")
+    ] = None,
+) -> None:
+    """Draw a slide with colour for subtype and opacity for confidence."""
+    from hpc_assets.cli.overlay import write_overlay
+
+    write_overlay(*_open(study), slide_id, cohort, out)
+
+
 def _open(study: Path | None) -> tuple["Lake", "Graph"]:
     from hpc_assets.lake.graph import Graph
     from hpc_assets.lake.store import Lake

@@ -1,0 +1,98 @@
+"""`hpc overlay`."""
+
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs.near import NearIds
+from hpc_assets.inputs.spelling import listed
+from hpc_assets.lake.catalog import is_served, publish, published
+from hpc_assets.lake.commit import Address
+from hpc_assets.lake.files import write_atomically
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.inputs.intake import SLIDES
+from hpc_assets.pipeline.subtypes.overlays import called_slides, slide_pictures
+from hpc_assets.pipeline.subtypes.tables import SUBTYPE_CLASSES, SUBTYPE_TILES
+from hpc_assets.report.figures.saving import house_style
+from hpc_assets.report.figures.sheet import Heading
+from hpc_assets.report.figures.subtypes.overlays import draw_overlays
+
+_LONGEST_PX = 1600
+_DPI = 300
+
+
+class _Served:
+    """The tables that `hpc sql` shows, which agree with each other even during a run."""
+
+    def __init__(self, lake: Lake, graph: Graph) -> None:
+        if not is_served(lake, graph):
+            publish(lake, graph)
+        self._lake, self._graph, self._commits = lake, graph, published(lake).commits
+
+    def read(self, table: Table) -> pl.DataFrame:
+        tables = (commit.tables for commit in self._commits.values())
+        return self._lake.read(table, [each[table.name] for each in tables if table.name in each])
+
+    def shard(self, table: Table, cohort: str, slide_id: str) -> Path:
+        commit = self._commits[str(Address(self._graph.writer[table].name, cohort))]
+        return self._lake.root / commit.tables[table.name].files[slide_id]
+
+
+def write_overlay(lake: Lake, graph: Graph, slide_id: str, cohort: str | None, out: Path) -> None:
+    study = graph.study
+    if out.suffix.lower() != ".png" or out.is_dir():
+        raise StudyError(
+            f"--out is {out}, but the picture is a PNG. Name a file that ends in .png."
+        )
+    if cohort is not None and cohort not in study.cohorts:
+        raise StudyError(f"There is no cohort '{cohort}'. Choose from: {', '.join(study.cohorts)}.")
+    if not study.subtype_plans:
+        raise StudyError(
+            f"The study calls no subtypes. Set cohorts.{study.discovery}.subtypes in study.yaml, "
+            "and run `hpc run`."
+        )
+    served = _Served(lake, graph)
+    slide = _find(served, slide_id, cohort)
+    shard = served.shard(SUBTYPE_TILES, slide["cohort"], slide_id)
+    pictures = slide_pictures(lake.root, slide, shard, _LONGEST_PX)
+    row = pl.DataFrame([slide | pictures.row(0, named=True)])
+    classes = served.read(SUBTYPE_CLASSES).sort("position")["subtype"].to_list()
+    heading = Heading(f"Subtypes across a slide of {slide['cohort']}", "", study.synthetic)
+    with house_style():
+        figure = draw_overlays(row, classes, heading=heading)
+        figure.savefig(png := BytesIO(), format="png", dpi=_DPI, metadata={"Software": None})
+    write_atomically(out, png.getvalue())
+    print(f"Wrote {out}")
+
+
+def _find(served: _Served, slide_id: str, cohort: str | None) -> dict[str, Any]:
+    called, known = called_slides(served.read), served.read(SLIDES)
+    if called.is_empty():
+        raise StudyError(
+            "No slide has a subtype call yet. Run `hpc run`; if you have, `hpc sql 'FROM "
+            "problems'` says why."
+        )
+    if cohort is not None:
+        called, known = (rows.filter(pl.col("cohort") == cohort) for rows in (called, known))
+    is_named = pl.col("slide_id") == slide_id
+    found = called.filter(is_named)
+    if found.height == 1:
+        return found.row(0, named=True)
+    if found.height > 1:
+        raise StudyError(
+            f"There is a slide '{slide_id}' in {listed(sorted(found['cohort']))}. Choose one "
+            "with --cohort."
+        )
+    if reasons := known.filter(is_named)["reason"].to_list():
+        reason = reasons[0] or "Run `hpc run`; if you have, `hpc sql 'FROM problems'` says why."
+        raise StudyError(f"Slide '{slide_id}' has no subtype call. {reason}")
+    raise StudyError(
+        f"{'The lake' if cohort is None else cohort} has no slide '{slide_id}'."
+        f"{NearIds(known['slide_id']).hint(slide_id)} `hpc sql 'FROM subtype_calls'` lists those "
+        "with a call."
+    )

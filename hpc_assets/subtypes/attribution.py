@@ -1,0 +1,64 @@
+"""Integrated gradients (Sundararajan, Taly and Yan, 2017): which pixels speak for a class."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from hpc_assets.encoder.device import to_device
+from hpc_assets.subtypes.completeness import POINTS, is_complete
+
+# Each image in each member keeps its activations, which take over 100 MB in Inception V3.
+_PASSES_HELD = 12
+
+
+class Attribution(NamedTuple):
+    pixels: NDArray[np.float32]
+    """Rows by columns. They add up to about `log_odds` less `baseline_log_odds`."""
+    log_odds: float
+    baseline_log_odds: float
+    n_points: int
+
+
+def attribute(
+    members: Sequence[nn.Module], tile: NDArray[np.uint8], target: int, device: torch.device
+) -> Attribution:
+    """Shares out the log-odds that a tile has over a flat mid-grey field.
+
+    What the baseline shares with the tile gets no credit. White would hide mucin and lumens, and
+    the tile's own mean colour any evenly stained tissue, but nothing in H&E is grey.
+    """
+    image = to_device(tile[None], device)
+    baseline = torch.full_like(image, 0.5)
+    with torch.no_grad():
+        end, start = _log_odds(members, torch.cat([image, baseline]), target).tolist()
+    for count in POINTS:
+        pixels = _integrate(members, baseline, image - baseline, target, count)
+        if is_complete(float(pixels.sum()), end - start):
+            break
+    return Attribution(pixels, end, start, count)
+
+
+def _log_odds(members: Sequence[nn.Module], images: Tensor, target: int) -> Tensor:
+    """Of the members' mean probability, which itself is flat where the ensemble is confident."""
+    each = torch.stack([member(images).log_softmax(dim=1) for member in members])
+    pooled = each.logsumexp(dim=0)
+    others = torch.cat([pooled[:, :target], pooled[:, target + 1 :]], dim=1)
+    return pooled[:, target] - others.logsumexp(dim=1)
+
+
+def _integrate(
+    members: Sequence[nn.Module], baseline: Tensor, change: Tensor, target: int, count: int
+) -> NDArray[np.float32]:
+    """By Gauss-Legendre quadrature, whose points crowd near the ends of the straight path."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    points = torch.tensor(np.c_[nodes + 1, weights] / 2, dtype=change.dtype, device=change.device)
+    gradient = torch.zeros_like(change)
+    for batch in points.split(max(1, _PASSES_HELD // len(members))):
+        images = (baseline + batch[:, 0].view(-1, 1, 1, 1) * change).requires_grad_()
+        weighted = _log_odds(members, images, target) @ batch[:, 1]
+        gradient += torch.autograd.grad(weighted, images)[0].sum(dim=0)
+    return (gradient * change).sum(dim=(0, 1)).cpu().numpy()

@@ -57,7 +57,7 @@ def _integrate(
     nodes, weights = np.polynomial.legendre.leggauss(count)
     points = torch.tensor(np.c_[nodes + 1, weights] / 2, dtype=change.dtype, device=change.device)
     gradient = torch.zeros_like(change)
-    for batch in points.split(max(1, _PASSES_HELD // len(members))):
+    for batch in torch.split(points, max(1, _PASSES_HELD // len(members))):
         images = (baseline + batch[:, 0].view(-1, 1, 1, 1) * change).requires_grad_()
         weighted = _log_odds(members, images, target) @ batch[:, 1]
         gradient += torch.autograd.grad(weighted, images)[0].sum(dim=0)

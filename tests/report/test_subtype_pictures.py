@@ -84,8 +84,8 @@ def test_colours_sit_on_their_tiles_and_the_scale_bar_is_true(pictures):
 
     assert cell(tissue, 0, 0) == pytest.approx((200, 0, 0), abs=4)
     assert np.ptp(cell(overlay, 0, 0)) == 0 < 255 - cell(overlay, 0, 0)[0]
-    assert cell(overlay, 0, 2) == pytest.approx(255 + 0.88 * (rgb(BLUE) - 255), abs=3)
-    assert cell(overlay, 1, 0) == pytest.approx(255 + 0.5 * (rgb(ORANGE) - 255), abs=3)
+    assert cell(overlay, 0, 2) == pytest.approx(255 + 0.9 * (rgb(BLUE) - 255), abs=3)
+    assert cell(overlay, 1, 0) == pytest.approx(255 + 0.55 * (rgb(ORANGE) - 255), abs=3)
     assert cell(overlay, 1, 2) == pytest.approx((255, 255, 255), abs=3)
 
     (bar,) = (artist for artist in figure.artists if hasattr(artist, "get_xdata"))
@@ -111,6 +111,7 @@ def test_many_long_names_are_all_drawn_and_cover_nothing(pictures):
     pages = [laid_out(drawing)[1] for drawing in drawings]
     assert [sum("entropy" in text for text, _ in page) for page in pages] == [8, 1, 0, 0]
     assert [sum("0.900" in text for text, _ in page) for page in pages] == [0, 0, 8, 0]
+    assert sum("by the forest; labelled" in text for text, _ in pages[0]) == 8
     assert "No tile is of this class." in dict(pages[3])
     for page in pages:
         assert not [(a, b) for (a, one), (b, other) in combinations(page, 2) if one.overlaps(other)]

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from hpc_assets.report.figures.colours import FAINT, INK, MUTED, subtype_colours
-from hpc_assets.report.figures.fonts import SMALL
+from hpc_assets.report.figures.fonts import SMALL, shortened
 from hpc_assets.report.figures.listing import by_cohort, drawing
 from hpc_assets.report.figures.numbers import counted
-from hpc_assets.report.figures.sheet import LEFT, RIGHT, Heading, Sheet
+from hpc_assets.report.figures.sheet import LEFT, RIGHT, Floats, Heading, Sheet
 from hpc_assets.report.results import Drawing, Results
 from hpc_assets.slides.stain import Pixels
 from hpc_assets.subtypes.pictures import from_text
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _SLIDES_PER_FIGURE = 8
 # At chance and at certainty. The least still shows where tiles lie, and the most the tissue.
-_OPACITY = (0.12, 0.88)
+_OPACITY = (0.2, 0.9)
 _GUTTER, _SEAM = 0.3, 0.06
 _KEYS_ACROSS = 4
 
@@ -66,7 +66,7 @@ def draw_overlays(slides: pl.DataFrame, classes: Sequence[str], *, heading: Head
 
 
 def tinted(
-    tissue: Pixels, positions: NDArray[np.uint8], confidence: ArrayLike, classes: Sequence[str]
+    tissue: Pixels, positions: NDArray[np.uint8], confidence: Floats, classes: Sequence[str]
 ) -> Pixels:
     """The tissue turns a light grey, since pink and purple would shift the classes' colours."""
     colours = [list(bytes.fromhex(colour[1:])) for colour in subtype_colours(classes).values()]
@@ -85,7 +85,7 @@ def _key(sheet: Sheet, classes: Sequence[str]) -> None:
         shades = tinted(glass, np.full(ramp.shape, at + 1, np.uint8), ramp, classes)
         sheet.axes(x, 0.6, 0.15, y, bare=True).imshow(shades, aspect="auto", interpolation="none")
         sheet.text(x + 0.68, y + 0.075, name, room=pitch - 0.8)
-    note = f"Each bar runs from a probability of {ramp.min():.2g}, which is chance, to 1."
+    note = f"Each bar runs from a probability of 1/{len(classes)}, which is chance, to 1."
     sheet.text(LEFT, y + 0.3, note, size=SMALL, colour=MUTED)
     sheet.y = y + 0.45
 
@@ -106,14 +106,16 @@ def _slide(
 
     label = slide["label"] or ("unclassified" if slide["label_status"] == "unclassified" else None)
     by_forest = " by the forest" if slide["called_by"] == "forest" else ""
-    call = f"Called {slide['call']}{by_forest}" + (f"; labelled {label}" if label else "")
+    room = width / 2 - 1
+    call = f"Called {shortened(slide['call'], room)}{by_forest}"
+    call += f"; labelled {shortened(label, room)}" if label else ""
     sheet.text(left, sheet.y + 0.1, slide["slide_id"], bold=True, room=width)
     sheet.text(left, sheet.y + 0.28, call, room=width)
     below = top + high + 0.13
     facts = f"{counted(slide['n_tiles'], 'tile')}, entropy {slide['entropy']:.2f} bits"
     sheet.text(left + width, below, facts, size=SMALL, colour=MUTED, ha="right")
     _scale_bar(sheet, left, below, side / 3, slide["mpp"] * slide["downsample"] / inches_per_px)
-    return below + 0.2 - sheet.y
+    return float(below + 0.2 - sheet.y)
 
 
 def _scale_bar(sheet: Sheet, x: float, y: float, room: float, um_per_inch: float) -> None:

@@ -1,0 +1,68 @@
+"""Agreement between the first and second sections of each patient."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from hpc_assets.lake.schema import Column, Table
+from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.subtypes.tables import (
+    SUBTYPE,
+    SUBTYPE_CALLS,
+    SUBTYPE_CLASSES,
+    SUBTYPE_SCORES,
+)
+from hpc_assets.pipeline.subtypes.training_set import class_names
+from hpc_assets.subtypes.agreement import call_agreement, score_correlation, section_pairs
+from hpc_assets.subtypes.evaluated import class_codes
+
+_PAIRS = replace(c.N_PATIENTS, description="Patients with a first and a second section.")
+
+SUBTYPE_AGREEMENT = Table(
+    "subtype_agreement",
+    "How often a patient's first two sections get the same call.",
+    (
+        c.COHORT,
+        _PAIRS,
+        Column("equal_share", "DOUBLE", "Share of them whose two calls are equal."),
+        Column("kappa", "DOUBLE", "Cohen's kappa; null if every call is of one class.", True),
+        replace(c.LOW, description="Start of kappa's 95% interval, by a bootstrap of patients."),
+        c.HIGH,
+    ),
+    key=("cohort",),
+)
+SUBTYPE_SCORE_AGREEMENT = Table(
+    "subtype_score_agreement",
+    "How alike each class's score is in those two sections.",
+    (
+        c.COHORT,
+        SUBTYPE,
+        _PAIRS,
+        Column("correlation", "DOUBLE", "Pearson's; null if under 3 patients, or constant.", True),
+    ),
+    key=("cohort", "subtype"),
+)
+
+
+@Step(
+    group="subtypes",
+    writes=(SUBTYPE_AGREEMENT, SUBTYPE_SCORE_AGREEMENT),
+    reads=(SUBTYPE_CLASSES, SUBTYPE_CALLS, SUBTYPE_SCORES),
+    settings=("seed", "survival.bootstrap_draws"),
+)
+def subtype_agreement(work: Work) -> None:
+    """Each patient's first section against their second: equal calls, kappa and correlation."""
+    classes, study = class_names(work), work.study
+    pairs = section_pairs(work.read(SUBTYPE_CALLS), work.read(SUBTYPE_SCORES))
+    calls, scores = [], []
+    for rows in pairs.partition_by("cohort", "subtype"):
+        cohort, subtype = rows["cohort", "subtype"].row(0)
+        correlation = score_correlation(rows["score"].to_numpy(), rows["second_score"].to_numpy())
+        scores.append((cohort, subtype, rows.height, correlation))
+    for rows in pairs.filter(pl.col("subtype").is_in(classes[:1])).partition_by("cohort"):
+        first, second = (class_codes(rows[name], classes) for name in ("call", "second_call"))
+        found = call_agreement(first, second, study.seed, study.survival.bootstrap_draws)
+        calls.append((rows["cohort"][0], rows.height, *found))
+    work.write(SUBTYPE_AGREEMENT, SUBTYPE_AGREEMENT.from_rows(calls))
+    work.write(SUBTYPE_SCORE_AGREEMENT, SUBTYPE_SCORE_AGREEMENT.from_rows(scores))

@@ -1,0 +1,11 @@
+-- The subtype results to report: macro AUC and average accuracy, by cohort and group of patients.
+SELECT
+    cohort, patient_group AS patients, n_patients AS n, n_classes AS classes,
+    round(macro_auc, 3) AS macro_auc, round(auc_low, 3) AS low, round(auc_high, 3) AS high,
+    -- A forest's accuracy on the patients that it was fitted on says nothing of new ones.
+    CASE WHEN NOT is_in_sample THEN round(average_accuracy, 3) END AS accuracy
+FROM subtype_evaluation JOIN cohorts USING (cohort)
+WHERE is_main
+ORDER BY
+    NOT is_discovery, cohort,
+    list_position(['out_of_fold', 'unseen', 'adaptation', 'calibration', 'all'], patient_group)

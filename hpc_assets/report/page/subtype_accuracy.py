@@ -2,8 +2,63 @@
 
 from typing import Any
 
+import polars as pl
+
+from hpc_assets.report.figures.subtypes.accuracy_names import GROUPS, by_group
+from hpc_assets.report.figures.subtypes.layout import CLUSTERED_BELOW
+from hpc_assets.report.page.frames import Row, by_cohort
 from hpc_assets.report.results import Results
+from hpc_assets.subtypes.delong import LEAST_PATIENTS
 
 
 def subtype_accuracy(results: Results) -> dict[str, Any]:
-    return {}
+    study, calls = results.study, results.read("subtype_calls")
+    if calls.is_empty():
+        return {}
+    called = by_cohort(study, calls.select("cohort").unique())["cohort"]
+    evaluation = results.read("subtype_evaluation")
+    similarity = results.read("subtype_similarity").filter(pl.col("rna_call").is_null())
+    comparisons = by_group(results, results.read("subtype_comparisons"), "other_variant", "subtype")
+    shared = calls.filter(role="shared").group_by("cohort").agg(n=pl.col("patient_id").n_unique())
+    return {
+        "groups": GROUPS,
+        "least_patients": LEAST_PATIENTS,
+        "clustered_below": CLUSTERED_BELOW,
+        "evaluation": by_group(results, evaluation, ~pl.col("is_main"), "variant").to_dicts(),
+        "classes": by_group(
+            results, results.read("subtype_class_evaluation"), "variant", "subtype"
+        ).to_dicts(),
+        "comparisons": comparisons.to_dicts(),
+        "shared": by_cohort(study, shared).to_dicts(),
+        "unevaluated": [cohort for cohort in called if cohort not in evaluation["cohort"]],
+        "agreement": by_cohort(study, results.read("subtype_agreement")).to_dicts(),
+        "layout": _layout(results),
+        "mixing": _mixing(results),
+        "similarity": by_cohort(study, similarity, "section", "null_model").to_dicts(),
+        "without_rna": [cohort for cohort in called if cohort not in similarity["cohort"]],
+    }
+
+
+def _layout(results: Results) -> list[Row]:
+    is_tested, has_pairs = pl.col("p").is_not_null(), pl.col("n_pairs") > 0
+    counts = results.read("subtype_layout").group_by("cohort")
+    summary = counts.agg(
+        slides=pl.len(),
+        no_pairs=(~has_pairs).sum(),
+        one_class=(has_pairs & ~is_tested).sum(),
+        tested=is_tested.sum(),
+        clustered=(pl.col("q") < CLUSTERED_BELOW).sum(),
+    )
+    return by_cohort(results.study, summary).to_dicts()
+
+
+def _mixing(results: Results) -> list[Row]:
+    """How mixed each patient's first section is, beside their RNA scores."""
+    firsts = results.read("subtype_calls").filter(section=1)
+    both = firsts.join(results.read("rna_calls"), ("cohort", "patient_id"), "left", suffix="_rna")
+    summary = both.group_by("cohort").agg(
+        pl.median("entropy", "entropy_rna"),
+        pl.count("secondary_call", "rna_call", "rna_secondary_call"),
+        patients=pl.len(),
+    )
+    return by_cohort(results.study, summary).to_dicts()

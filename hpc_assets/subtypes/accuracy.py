@@ -3,7 +3,7 @@
 Classes are numbered from 0, and scores are slides by classes. A patient's slides share a label.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from hpc_assets.survival.bootstrap import percentile_interval, resamples
 
 Floats = NDArray[np.float64]
 Codes = NDArray[np.intp]
+
+LEAST_PATIENTS = 5
+"""Of a class. With fewer, intervals are far too narrow and DeLong's test rejects too often."""
 
 
 class Estimate(NamedTuple):
@@ -44,7 +47,8 @@ def class_aucs(scores: Floats, labels: Codes, patients: Codes, seed: int, draws:
         wins = (own * (rest.cumsum(axis=1) - rest / 2)).sum(axis=1)
         return np.asarray(wins / (own.sum(axis=1) * rest.sum(axis=1)))
 
-    return _bootstrap(aucs, labels, patients, seed, draws)
+    resampled = _slide_copies(labels, patients, seed, draws)
+    return _estimates(aucs, labels, resampled, comparable_classes(labels, patients))
 
 
 def class_recalls(calls: Codes, labels: Codes, patients: Codes, seed: int, draws: int) -> ByClass:
@@ -56,7 +60,8 @@ def class_recalls(calls: Codes, labels: Codes, patients: Codes, seed: int, draws
     def recalls(copies: Codes) -> Floats:
         return np.bincount(own, copies * (calls == labels)) / np.bincount(own, copies)
 
-    return _bootstrap(recalls, labels, patients, seed, draws)
+    large = [k for k, n in patients_by_class(labels, patients).items() if n >= LEAST_PATIENTS]
+    return _estimates(recalls, labels, _slide_copies(labels, patients, seed, draws), large)
 
 
 def roc_curve(scores: Floats, is_positive: NDArray[np.bool_]) -> tuple[Floats, Floats, Floats]:
@@ -66,22 +71,35 @@ def roc_curve(scores: Floats, is_positive: NDArray[np.bool_]) -> tuple[Floats, F
     return -levels, false / false[-1], true / true[-1]
 
 
-def _bootstrap(
-    statistic: Callable[[Codes], Floats], labels: Codes, patients: Codes, seed: int, draws: int
+def patients_by_class(labels: Codes, patients: Codes) -> dict[int, int]:
+    return {int(k): len(np.unique(patients[labels == k])) for k in np.unique(labels)}
+
+
+def comparable_classes(labels: Codes, patients: Codes) -> list[int]:
+    """Those with enough patients, both of their own and in the rest."""
+    sizes = patients_by_class(labels, patients)
+    total = sum(sizes.values())
+    return [k for k, size in sizes.items() if min(size, total - size) >= LEAST_PATIENTS]
+
+
+def _estimates(
+    statistic: Callable[[Codes], Floats],
+    labels: Codes,
+    resampled: Iterable[Codes],
+    with_interval: Collection[int],
 ) -> ByClass:
     values = statistic(np.ones(len(labels), np.intp))
-    drawn = np.array([statistic(each) for each in _slide_copies(labels, patients, seed, draws)])
-    # Every draw holds a class's only patient, which would give an interval that is too sure.
-    has_spread = {int(k): len(np.unique(patients[labels == k])) > 1 for k in np.unique(labels)}
+    drawn = np.array([statistic(copies) for copies in resampled])
     classes = {
-        k: _estimate(values[at], drawn[:, at], has_spread[k]) for at, k in enumerate(has_spread)
+        k: _estimate(values[at], drawn[:, at], k in with_interval)
+        for at, k in enumerate(np.unique(labels).tolist())
     }
-    mean = _estimate(values.mean(), drawn.mean(axis=1), any(has_spread.values()))
+    mean = _estimate(values.mean(), drawn.mean(axis=1), len(with_interval) == len(classes))
     return ByClass(classes, mean)
 
 
-def _estimate(value: float, drawn: Floats, has_spread: bool) -> Estimate:
-    interval = percentile_interval(drawn.tolist()) if has_spread else None
+def _estimate(value: float, drawn: Floats, has_interval: bool) -> Estimate:
+    interval = percentile_interval(drawn.tolist()) if has_interval else None
     return Estimate(float(value), *(interval or (None, None)))
 
 

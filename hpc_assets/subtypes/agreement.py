@@ -9,8 +9,9 @@ from hpc_assets.subtypes.accuracy import Codes, Floats
 from hpc_assets.subtypes.evaluated import IS_EVALUATED
 from hpc_assets.survival.bootstrap import percentile_interval, resamples
 
-LEAST_PAIRS = 3
+_LEAST_FOR_CORRELATION = 3
 """Two points always lie on a line."""
+_LEAST_FOR_INTERVAL = 10
 
 
 class Agreement(NamedTuple):
@@ -40,7 +41,7 @@ def call_agreement(first: Codes, second: Codes, seed: int, draws: int) -> Agreem
         return float(beyond_chance / (total**2 - chance)) if chance < total**2 else None
 
     interval = None
-    if len(first) >= LEAST_PAIRS:
+    if len(first) >= _LEAST_FOR_INTERVAL:
         interval = percentile_interval(map(kappa, resamples(len(first), seed, draws)))
     whole = kappa(np.ones(len(first), np.intp))
     return Agreement(float(is_equal.mean()), whole, *(interval or (None, None)))
@@ -48,6 +49,6 @@ def call_agreement(first: Codes, second: Codes, seed: int, draws: int) -> Agreem
 
 def score_correlation(first: Floats, second: Floats) -> float | None:
     """Pearson's; None with too few patients, or when either side is the same for all."""
-    if len(first) < LEAST_PAIRS or not np.ptp(first) or not np.ptp(second):
+    if len(first) < _LEAST_FOR_CORRELATION or not np.ptp(first) or not np.ptp(second):
         return None
     return float(np.corrcoef(first, second)[0, 1])

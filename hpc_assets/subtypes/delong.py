@@ -11,10 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.subtypes.accuracy import Codes, Floats
-
-LEAST_PATIENTS = 5
-"""In a class, and in the rest. With fewer, the normal approximation rejects too often."""
+from hpc_assets.subtypes.accuracy import LEAST_PATIENTS, Codes, Floats, comparable_classes
 
 _NORMAL = NormalDist()
 
@@ -37,9 +34,7 @@ class Comparison(NamedTuple):
 
 def compare_aucs(scores: Floats, other: Floats, labels: Codes, patients: Codes) -> Comparison:
     patients = np.unique(patients, return_inverse=True)[1]
-    sizes = {int(k): len(np.unique(patients[labels == k])) for k in np.unique(labels)}
-    total = sum(sizes.values())
-    classes = [k for k, size in sizes.items() if min(size, total - size) >= LEAST_PATIENTS]
+    classes, total = comparable_classes(labels, patients), int(patients.max()) + 1
     if not classes:
         raise NotEstimableError(
             f"DeLong's test needs {LEAST_PATIENTS} labelled patients in a class and as many in "

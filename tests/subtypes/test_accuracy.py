@@ -28,11 +28,14 @@ def test_values_equal_scikit_learns(seed, sizes):
     assert np.allclose(roc_curve(scores[:, 0], labels == 0), [thresholds[1:], false[1:], true[1:]])
 
 
-def test_a_class_needs_patients_for_an_auc_and_two_for_an_interval():
-    scores, labels, patients = sample(0, [8, 0, 1, 8])
+def test_a_class_needs_patients_for_an_auc_and_five_for_an_interval():
+    scores, labels, patients = sample(0, [8, 0, 4, 5])
     aucs = class_aucs(scores, labels, patients, 0, 20)
-    assert {k: each.low is not None for k, each in aucs.classes.items()} == {0: 1, 2: 0, 3: 1}
-    assert aucs.mean.value == pytest.approx(np.mean([each.value for each in aucs.classes.values()]))
+    for found in (aucs, class_recalls(scores.argmax(axis=1), labels, patients, 0, 20)):
+        assert {k: each.low is None for k, each in found.classes.items()} == {0: 0, 2: 1, 3: 0}
+        mean = np.mean([each.value for each in found.classes.values()])
+        assert found.mean == (pytest.approx(mean), None, None)
+    assert class_aucs(scores[:12], labels[:12], patients[:12], 0, 20).classes[0].low is None
     assert class_aucs(scores[:8], labels[:8], patients[:8], 0, 20) == ({}, None)
 
 

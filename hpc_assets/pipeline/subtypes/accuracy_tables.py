@@ -18,7 +18,12 @@ _COUNTS = (
     replace(c.N_PATIENTS, description="Their patients."),
 )
 _AUC_INTERVAL = (
-    Column("auc_low", "DOUBLE", "Start of the 95% interval, by a bootstrap of patients.", True),
+    Column(
+        "auc_low",
+        "DOUBLE",
+        "Start of the 95% interval, by a bootstrap of patients. Null if a class has fewer than 5.",
+        True,
+    ),
     Column("auc_high", "DOUBLE", "Its end.", True),
 )
 _ACCURACY_INTERVAL = (replace(c.LOW, name="accuracy_low"), replace(c.HIGH, name="accuracy_high"))

@@ -27,7 +27,7 @@ SUBTYPE_AGREEMENT = Table(
         _PAIRS,
         Column("equal_share", "DOUBLE", "Share of them whose two calls are equal."),
         Column("kappa", "DOUBLE", "Cohen's kappa; null if every call is of one class.", True),
-        replace(c.LOW, description="Start of kappa's 95% interval, by a bootstrap of patients."),
+        replace(c.LOW, description="Start of kappa's 95% bootstrap interval, from 10 patients up."),
         c.HIGH,
     ),
     key=("cohort",),

@@ -8,7 +8,7 @@ from hpc_assets.report.figures.subtypes.accuracy_names import GROUPS, by_group
 from hpc_assets.report.figures.subtypes.layout import CLUSTERED_BELOW
 from hpc_assets.report.page.frames import Row, by_cohort
 from hpc_assets.report.results import Results
-from hpc_assets.subtypes.delong import LEAST_PATIENTS
+from hpc_assets.subtypes.accuracy import LEAST_PATIENTS
 
 
 def subtype_accuracy(results: Results) -> dict[str, Any]:

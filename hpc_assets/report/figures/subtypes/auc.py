@@ -15,6 +15,7 @@ from hpc_assets.report.figures.numbers import count, number, p_value, with_inter
 from hpc_assets.report.figures.sheet import Heading, Sheet, dot
 from hpc_assets.report.figures.subtypes.accuracy_names import GROUP_NOTE, GROUPS, by_group
 from hpc_assets.report.results import Drawing, Results
+from hpc_assets.subtypes.accuracy import LEAST_PATIENTS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -31,10 +32,10 @@ def auc_drawings(results: Results) -> Iterator[Drawing]:
             subtitle="Slides with a label, by cohort and group of patients",
             caption="The macro AUC is the mean one-vs-rest AUC of the classes that have patients "
             "in the group; 0.5 is chance. The average accuracy is the mean share of each class's "
-            "slides that are called right. The 95% intervals resample patients, and are too narrow "
-            f"where a class has fewer than about ten. {GROUP_NOTE} Blue marks the ensemble that "
-            "makes the cohort's calls. A forest's accuracy in All leaves out its calibration "
-            "patients.",
+            "slides that are called right. The 95% intervals resample patients. They need "
+            f"{LEAST_PATIENTS} in every class, and are rather narrow below ten. {GROUP_NOTE} Blue "
+            "marks the ensemble that makes the cohort's calls. A forest's accuracy in All leaves "
+            "out its calibration patients.",
         )
 
 

@@ -27,7 +27,7 @@ def layout_drawings(results: Results) -> Iterator[Drawing]:
             results,
             partial(draw_layout, tested.select("cohort", "expected_share", "same_share", "q")),
             name="subtype_layout",
-            title="Do tiles of one subtype lie together?",
+            title="Whether tiles of one subtype lie together",
             subtitle="Share of neighbouring tiles that are of one class",
             caption="Each dot is a slide, on a sub-grid of tiles that share no pixel. Above the "
             "diagonal, neighbours agree more often than when the slide's tiles are shuffled. A "

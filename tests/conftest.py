@@ -39,13 +39,7 @@ def finished_study(tmp_path_factory):
         folds={"count": 3},
         survival={"alpha_count": 8, "bootstrap_draws": 100},
         biology={"permutations": 50},
-        subtyping={
-            "steps": 40,
-            "batch_size": 32,
-            "permutations": 99,
-            "overlays": 2,
-            "top_tiles": 2,
-        },
+        subtyping={"steps": 30, "permutations": 99, "overlays": 2, "top_tiles": 2},
         compute={"workers": 1, "device": "cpu"},
     )
     study.run()

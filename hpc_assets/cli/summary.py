@@ -12,6 +12,7 @@ from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.report import PAGE, REPORT
 from hpc_assets.pipeline.statistics.evaluation import EVALUATION
+from hpc_assets.pipeline.subtypes.accuracy_tables import SUBTYPE_EVALUATION
 from hpc_assets.study.model import Study
 
 
@@ -28,10 +29,14 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
     print_header(graph.study)
     print()
     print_query(lake, graph, "overview", "table")
-    if any(EVALUATION.name in c.tables and c.tables[EVALUATION.name].rows for c in commits):
+    filled = {name for commit in commits for name, stored in commit.tables.items() if stored.rows}
+    if EVALUATION.name in filled:
         print()
         print_query(lake, graph, "headline", "table")
         print("`nested` and `external` test a model. `selection` chose it, and so is optimistic.")
+    if SUBTYPE_EVALUATION.name in filled:
+        print("\nSubtype calls against the labels:")
+        print_query(lake, graph, "subtype_auc", "table")
     print(f"\nThe results are in {lake.catalog}")
     if any(REPORT.name in commit.tables for commit in commits):
         print(f"The report is {lake.root / PAGE}")

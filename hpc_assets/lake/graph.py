@@ -29,8 +29,9 @@ class Graph:
     def sources(self, address: Address) -> Iterator[tuple[Table, Address]]:
         """Each table read, in every partition that agrees on the dimensions that both have."""
         step = self.steps[address.asset]
-        own = address._replace(fold=step.only_fold or address.fold)
+        narrowed = address._replace(fold=step.only_fold or address.fold)
         for table in step.reads:
+            own = address if table in step.every_fold_of else narrowed
             yield from ((table, source) for source in self.agreeing(own, self.writer[table]))
 
     def agreeing(self, address: Address, step: Step) -> Iterator[Address]:

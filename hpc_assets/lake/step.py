@@ -117,6 +117,8 @@ class Step:
     partitioned_by: tuple[Dimension, ...] = ()
     only_fold: str | None = None
     """It has no fold partitions, but reads and writes this fold."""
+    every_fold_of: tuple[Table, ...] = ()
+    """Those of `reads` that `only_fold` does not apply to."""
     reads_notes: bool = False
     """It tells of the settings, problems and facts of all that is above it."""
     settings: tuple[str, ...] = ()

@@ -20,7 +20,8 @@ from hpc_assets.pipeline.inputs import folds, intake, omics, training_set
 from hpc_assets.pipeline.models import cox, explanation, further_models, nested
 from hpc_assets.pipeline.results import LOOK_VERSION, render, results_of
 from hpc_assets.pipeline.statistics import biology, evaluation, horizons, interactions, risk_groups
-from hpc_assets.pipeline.subtypes import accuracy_steps, association_steps, picture_steps
+from hpc_assets.pipeline.subtypes.model import SUBTYPE_TRAINING
+from hpc_assets.pipeline.subtypes.reported import REPORTED
 from hpc_assets.progress import progress
 
 PAGE = "report/index.html"
@@ -57,11 +58,10 @@ REPORT = Table(
         *(risk_groups.HAZARD_RATIOS, risk_groups.PROPORTIONAL_HAZARDS),
         *(interactions.ARM_INTERACTIONS, explanation.SHAP_VALUES, explanation.HPC_IMPORTANCE),
         *(biology.IMMUNE_CORRELATIONS, biology.GSEA_RESULTS),
-        *dict.fromkeys(
-            (*accuracy_steps.REPORTED, *picture_steps.REPORTED, *association_steps.REPORTED)
-        ),
+        *REPORTED,
     ),
     only_fold="all",
+    every_fold_of=(SUBTYPE_TRAINING,),
     reads_notes=True,
     settings=("preset", "named_inputs", "maps.top_hpcs", "biology.immune_q", "biology.gsea_q"),
     version=LOOK_VERSION,

@@ -36,14 +36,24 @@ from hpc_assets.pipeline.statistics.horizons import calibration, time_auc
 from hpc_assets.pipeline.statistics.interactions import arm_interactions
 from hpc_assets.pipeline.statistics.risk_groups import hazard_ratios, kaplan_meier
 from hpc_assets.pipeline.statistics.validation import validation_scores
-from hpc_assets.pipeline.subtypes import accuracy_steps, association_steps, picture_steps
+from hpc_assets.pipeline.subtypes.agreement import subtype_agreement
 from hpc_assets.pipeline.subtypes.calls import subtype_calls, subtype_scores
+from hpc_assets.pipeline.subtypes.evaluation import subtype_evaluation
 from hpc_assets.pipeline.subtypes.forest import subtype_forest
+from hpc_assets.pipeline.subtypes.gallery import subtype_gallery
+from hpc_assets.pipeline.subtypes.layout import subtype_layout
+from hpc_assets.pipeline.subtypes.makeup import subtype_hpcs
 from hpc_assets.pipeline.subtypes.model import subtype_model
 from hpc_assets.pipeline.subtypes.outlines import outlines
+from hpc_assets.pipeline.subtypes.overlays import subtype_overlays
 from hpc_assets.pipeline.subtypes.pins import training_subtypes
+from hpc_assets.pipeline.subtypes.rna_scores import rna_scores
+from hpc_assets.pipeline.subtypes.separation import cohort_separation
+from hpc_assets.pipeline.subtypes.similarity import subtype_similarity
+from hpc_assets.pipeline.subtypes.survival import subtype_kaplan_meier
 from hpc_assets.pipeline.subtypes.tiles import subtype_tiles, subtype_tiling
 from hpc_assets.pipeline.subtypes.training_set import subtype_classes, subtype_training_set
+from hpc_assets.pipeline.subtypes.traits import subtype_traits, traits
 from hpc_assets.pipeline.subtypes.tumour_hpcs import tumour_hpcs
 
 STEPS = (
@@ -57,8 +67,10 @@ STEPS = (
     immune_features,
     expression,
     subtype_labels,
+    traits,
     outlines,
     tiles,
+    rna_scores,
     training_set,
     training_covariates,
     training_arms,
@@ -110,9 +122,16 @@ STEPS = (
     subtype_tiles,
     subtype_scores,
     subtype_calls,
-    *accuracy_steps.STEPS,
-    *association_steps.STEPS,
-    *picture_steps.STEPS,
+    cohort_separation,
+    subtype_layout,
+    subtype_hpcs,
+    subtype_evaluation,
+    subtype_agreement,
+    subtype_similarity,
+    subtype_traits,
+    subtype_kaplan_meier,
+    subtype_overlays,
+    subtype_gallery,
     patient_flow,
     report,
 )

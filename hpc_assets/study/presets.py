@@ -30,9 +30,6 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "mpp": 4.0,
             "network": "small",
             "steps": 1000,
-            "batch_size": 128,
-            "learning_rate": 3e-3,
-            "view_size": 0.5,
         },
     },
 }

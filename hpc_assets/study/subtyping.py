@@ -84,6 +84,8 @@ class Subtyping(Section):
     """The classes, groups or layers of an outline file that are tumour, in any letter case."""
     min_inside: float = Field(0.5, gt=0, le=1)
     """Keep tiles with at least this share inside the region."""
+    max_ink: Share = 0.1
+    """Drop tiles with more than this share of their pixels in pen colours. 1 is off."""
     stain: Literal["tile", "slide", "none"] = "none"
     """Reinhard normalisation, as in `tiling`."""
     min_patients: int = Field(10, ge=2)
@@ -100,12 +102,10 @@ class Subtyping(Section):
     """Labelled tiles in a step."""
     tiles_per_slide: int = Field(1000, ge=1)
     """The most tiles of one slide that training draws from."""
-    learning_rate: Positive = 2e-4
-    """Adam's step size."""
+    learning_rate: Positive | None = None
+    """Adam's step size. By default 0.0002 for a timm network, and 0.003 for `small`."""
     schedule: Literal["constant", "cosine"] = "cosine"
     """Keep the learning rate `constant`, or let it fall to zero along a `cosine`."""
-    view_size: float = Field(1.0, ge=0.25, le=1)
-    """Train on random crops with this share of the tile's side."""
     jitter: tuple[Share, Share, Share, Share] = (0.25, 0.25, 0.25, 0.04)
     """Strength of the jitter in brightness, contrast, saturation and hue."""
     adversarial: bool = True
@@ -128,15 +128,14 @@ class Subtyping(Section):
     """Slides of each cohort that the report draws with their calls."""
 
     @model_validator(mode="after")
-    def _views_fit_the_network(self) -> Self:
-        if self.network != "small" and self.view_size != 1:
-            raise ValueError(
-                "a timm network takes whole tiles; set view_size to 1. If the preset is `small`, "
-                "also set learning_rate and batch_size, for example to 0.0002 and 32"
-            )
+    def _weights_fit_the_network(self) -> Self:
         if self.network == "small" and isinstance(self.weights, Path):
             raise ValueError("weights are for a timm network; name it as `network`")
         return self
+
+    @property
+    def step_size(self) -> float:
+        return self.learning_rate or (3e-3 if self.network == "small" else 2e-4)
 
     @property
     def start(self) -> str:

@@ -34,7 +34,7 @@ def make_calls(
     call = np.lexsort((*by_score, forest_votes(forest, scores)))[:, -1] if forest else ranked[:, 0]
     other = np.where(ranked[:, 0] == call, ranked[:, 1], ranked[:, 0])
     share = by_score[1][np.arange(len(scores)), other]
-    names = pl.Series(classes, dtype=pl.String)
+    names = pl.Series(list(classes), dtype=pl.String)
     return pl.select(
         call=names.gather(call),
         secondary_call=pl.when(pl.Series((share >= secondary_share) & (share > 0))).then(

@@ -56,18 +56,24 @@ class _TimmTrunk(nn.Module):
 
 def _from_timm(name: str, start: Start) -> nn.Module:
     import timm
+    from timm.models import load_checkpoint
 
-    overlay = {"file": str(start), "hf_hub_id": None} if isinstance(start, Path) else None
     try:
-        model: nn.Module = timm.create_model(
-            name, pretrained=start != "random", pretrained_cfg_overlay=overlay, num_classes=0
-        )
+        model: nn.Module = timm.create_model(name, pretrained=start == "pretrained", num_classes=0)
+        # timm's own loading of a file would let another network's weights pass.
+        is_local = isinstance(start, Path)
+        lacking = load_checkpoint(model, str(start), strict=False).missing_keys if is_local else []
     # timm passes on the errors of the hub's client, of safetensors and of torch.
     except Exception as error:
-        source = f"the weights in {start}" if overlay else f"{start} weights"
-        cause = " ".join(str(error).split())[:300]
-        raise StudyError(
-            f"timm cannot build '{name}' with {source}: {cause} Check subtyping.network. Without "
-            "internet access, name a file of that network's weights as subtyping.weights."
-        ) from error
+        raise _cannot_build(name, start, " ".join(str(error).split())[:300]) from error
+    if lacking:
+        raise _cannot_build(name, start, f"it lacks {len(lacking)} tensors, such as {lacking[0]}")
     return model
+
+
+def _cannot_build(name: str, start: Start, cause: str) -> StudyError:
+    source = f"the weights in {start}" if isinstance(start, Path) else f"{start} weights"
+    return StudyError(
+        f"timm cannot build '{name}' with {source}: {cause.rstrip('.')}. Check subtyping.network. "
+        "Without internet access, name a file of that network's weights as subtyping.weights."
+    )

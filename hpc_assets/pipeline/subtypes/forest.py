@@ -51,7 +51,8 @@ _CHECK = "forests_are_fitted"
 )
 def subtype_forest(work: Work) -> None:
     """A random forest from scores to calls, fitted on the pinned calibration patients."""
-    parts, arrays = [], {}
+    parts = []
+    arrays: Forest = {}
     for cohort, plan in work.study.subtype_plans.items():
         local = work.at(cohort=cohort)
         if plan.has_forest and trained_variants(local) and (fitted := _fit(local)):
@@ -64,8 +65,8 @@ def subtype_forest(work: Work) -> None:
 def read_forest(work: Work) -> Forest | None:
     if work.cohort not in work.read(SUBTYPE_FOREST)["cohort"]:
         return None
-    arrays = ((*key.split("/"), values) for key, values in load(work.model(SUBTYPE_FOREST)).items())
-    return {name: values for cohort, name, values in arrays if cohort == work.cohort}
+    arrays, prefix = load(work.model(SUBTYPE_FOREST)), f"{work.cohort}/"
+    return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
 
 
 def _fit(work: Work) -> tuple[pl.DataFrame, Forest] | None:

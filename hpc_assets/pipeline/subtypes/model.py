@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _VERSION = 1
 _OWN_SETTINGS = (
     *("network", "start", "steps", "batch_size", "tiles_per_slide"),
-    *("learning_rate", "schedule", "view_size", "jitter"),
+    *("step_size", "schedule", "jitter"),
 )
 _RECIPE = (*READER_SETTINGS, *(f"subtyping.{name}" for name in _OWN_SETTINGS), "seed")
 
@@ -159,14 +159,13 @@ def _plan(s: Subtyping, labelled: pl.DataFrame, unlabelled: pl.DataFrame, seed: 
     def sampler(slides: pl.DataFrame, first: int) -> BalancedSampler:
         return BalancedSampler(slides["group"].to_list(), slides["n_drawn"].to_list(), first)
 
-    area = s.view_size**2
     return Plan(
         steps=s.steps,
         batch_size=s.batch_size,
-        learning_rate=s.learning_rate,
+        learning_rate=s.step_size,
         has_cosine_decay=s.schedule == "cosine",
         beta1=0.9,
-        views=Views((area, area), s.view_size, s.jitter, 1, grey_probability=0),
+        views=Views((1, 1), 1, s.jitter, 1, grey_probability=0),
         reversal_weight=s.reversal_weight,
         labelled=sampler(labelled, 0),
         unlabelled=sampler(unlabelled, int(labelled["n_drawn"].sum()))

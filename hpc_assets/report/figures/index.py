@@ -21,7 +21,7 @@ from hpc_assets.report.figures import (
     selection,
     training,
 )
-from hpc_assets.report.figures.subtypes import accuracy_index, association_index, picture_index
+from hpc_assets.report.figures.subtypes.index import DRAWINGS as SUBTYPE_DRAWINGS
 from hpc_assets.report.results import Drawing, Results
 
 _Lister = Callable[[Results], Iterator[Drawing]]
@@ -47,9 +47,7 @@ _IN_REPORT: dict[str, _Lister] = {
     "shap_values": importance.shap_drawings,
     "immune_correlations": partial(biology.immune_drawings, with_models=True),
     "gsea_results": partial(biology.gsea_drawings, with_models=True),
-    **accuracy_index.DRAWINGS,
-    **picture_index.DRAWINGS,
-    **association_index.DRAWINGS,
+    **SUBTYPE_DRAWINGS,
 }
 
 _IN_UI: dict[str, _Lister] = _IN_REPORT | {

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hpc_assets.report.figures.colours import hpc_colour, super_cluster_name
 from hpc_assets.report.figures.robustness import STABLE_ABOVE
-from hpc_assets.report.figures.subtypes import accuracy_index, association_index, picture_index
+from hpc_assets.report.figures.subtypes.index import DRAWINGS as SUBTYPE_DRAWINGS
 from hpc_assets.report.page import formats, images, mosaics
 from hpc_assets.report.page.absences import absences
 from hpc_assets.report.page.artefacts import artefact_pass
@@ -20,6 +20,7 @@ from hpc_assets.report.page.methods import values_used
 from hpc_assets.report.page.notes import checks
 from hpc_assets.report.page.subtype_accuracy import subtype_accuracy
 from hpc_assets.report.page.subtype_association import subtype_association
+from hpc_assets.report.page.subtype_models import subtype_models
 from hpc_assets.report.page.subtype_picture import subtype_picture
 from hpc_assets.report.page.survival import survival_tables
 from hpc_assets.report.results import Drawing, Results
@@ -28,7 +29,7 @@ PLACED_ASSETS = (
     *("patient_flow", "encoder", "artefacts", "model_selection", "umap", "paga", "hpc_gallery"),
     *("hpc_stability", "hpc_ownership", "evaluation", "kaplan_meier", "hazard_ratios", "time_auc"),
     *("calibration", "arm_interactions", "shap_values", "immune_correlations", "gsea_results"),
-    *(*accuracy_index.DRAWINGS, *picture_index.DRAWINGS, *association_index.DRAWINGS),
+    *SUBTYPE_DRAWINGS,
 )
 """The assets whose figures a template asks for. All other figures go under `other`."""
 
@@ -54,6 +55,7 @@ def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]
         survival=survival_tables(results),
         immune=immune_runs(results),
         gsea=gsea_runs(results),
+        subtype_models=subtype_models(results),
         subtype_accuracy=subtype_accuracy(results),
         subtype_association=subtype_association(results),
         subtype_picture=subtype_picture(results),

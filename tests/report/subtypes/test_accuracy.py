@@ -4,9 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hpc_assets.pipeline.subtypes import accuracy_steps
+from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.pipeline.subtypes.reported import REPORTED
 from hpc_assets.report.figures.colours import subtype_colours
-from hpc_assets.report.figures.subtypes.accuracy_index import DRAWINGS
+from hpc_assets.report.figures.subtypes.index import DRAWINGS
 from hpc_assets.report.page.document import _environment
 from hpc_assets.report.page.subtype_accuracy import subtype_accuracy
 from hpc_assets.report.results import Results
@@ -23,7 +24,7 @@ def tables(tmp_path_factory):
     return found | {"subtype_layout": TABLES["subtype_layout"].from_rows(LAYOUTS)}
 
 
-def results_of(tables, readable=accuracy_steps.REPORTED):
+def results_of(tables, readable=REPORTED):
     known = {table.name: tables.get(table.name, table.empty()) for table in readable}
     return Results(study_of(), known.__getitem__, None)
 
@@ -31,8 +32,9 @@ def results_of(tables, readable=accuracy_steps.REPORTED):
 @pytest.fixture(scope="module")
 def drawings(tables):
     """Each from the tables of its own step alone, as in the UI."""
-    steps = {step.name: (*step.reads, *step.writes) for step in accuracy_steps.STEPS}
-    listed = (each(results_of(tables, steps[asset])) for asset, each in DRAWINGS.items())
+    steps = {step.name: (*step.reads, *step.writes) for step in STEPS}
+    assets = ("subtype_evaluation", "subtype_agreement", "subtype_layout", "subtype_similarity")
+    listed = (DRAWINGS[asset](results_of(tables, steps[asset])) for asset in assets)
     return {drawing.name: drawing for found in listed for drawing in found}
 
 

@@ -3,7 +3,8 @@ from collections import defaultdict
 import polars as pl
 import pytest
 
-from hpc_assets.pipeline.subtypes.association_steps import REPORTED, STEPS
+from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.pipeline.subtypes.reported import REPORTED
 from hpc_assets.pipeline.subtypes.survival import subtype_kaplan_meier
 from hpc_assets.pipeline.subtypes.traits import subtype_traits
 from hpc_assets.report.figures.index import key_drawings

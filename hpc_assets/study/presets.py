@@ -30,6 +30,8 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
             "mpp": 4.0,
             "network": "small",
             "steps": 1000,
+            # At 1, the adversary costs so small a network more than it gives.
+            "reversal_weight": 0.3,
         },
     },
 }

@@ -98,7 +98,7 @@ def test_no_label_reaches_the_model_that_scores_its_patient(brief):
 
 
 def test_external_labels_outside_the_calibration_set_change_no_prediction(study):
-    study.steps = study.open()[1].with_upstream(["subtype_calls"])
+    study.steps = study.open()[1].with_upstream(["subtype_calls", "tiles"])
     study.change(subtyping={"calibration_share": 0.6})
     change_cohort(study, "trial", subtyping={"region": "tissue", "call": "forest"})
     study.run()
@@ -133,7 +133,7 @@ def test_external_labels_outside_the_calibration_set_change_no_prediction(study)
 
 
 def test_new_slides_outlines_and_cohorts_move_no_model_and_no_other_score(study):
-    study.steps, folder = study.open()[1].with_upstream(["subtype_calls"]), study.folder
+    study.steps, folder = study.open()[1].with_upstream(["subtype_calls", "tiles"]), study.folder
     models, scores, files = (
         study.sql(MODELS),
         study.sql(SCORES),

@@ -14,6 +14,7 @@ from hpc_assets.pipeline.steps import STEPS
 from hpc_assets.study.model import Cohort, Study
 from hpc_assets.study.presets import PRESETS
 from hpc_assets.study.settings import Section
+from hpc_assets.study.subtyping import CohortSubtyping
 
 _NOTICE = "<!-- Written by `make docs`. Edit the declarations in the code instead. -->"
 
@@ -89,6 +90,7 @@ def study_page() -> Iterator[str]:
     yield _STUDY_INTRODUCTION
     yield from _keys("Top level", Study, skip=set(sections))
     yield from _keys("cohorts.NAME", Cohort, skip=set())
+    yield from _keys("cohorts.NAME.subtyping", CohortSubtyping, skip=set())
     for name, section in sections.items():
         yield f"## {name}\n\n| Key | `paper` | `small` | Meaning |\n| --- | --- | --- | --- |"
         small = PRESETS["small"].get(name, {})

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from hpc_assets.errors import Problem, StudyError
+from hpc_assets.errors import Problem
 from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.header import Columns, mapped_titles
 from hpc_assets.inputs.layout import Layout
 from hpc_assets.inputs.numbers import readings_of
-from hpc_assets.inputs.samples import are_barcodes, match_samples, near_hint
+from hpc_assets.inputs.patient_rows import patient_rows
 from hpc_assets.inputs.spelling import folded, listed, one_spelling, plain_name
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.study.model import TableSource
@@ -63,21 +63,10 @@ def read_subtypes(source: TableSource, patients: Collection[str] | None = None) 
     names = table.ids("patient_id")
     if patients is None:
         patients = {b.patient_id if (b := parse_barcode(name)) else name for name in names}
-    samples = match_samples(names, patients)
-    has_barcodes = any(map(parse_barcode, names)) and are_barcodes(patients)
-    if not samples.by_patient and not has_barcodes:
-        raise StudyError(
-            f"{source.path} names none of the cohort's patients. It has {listed(names, 3)}, and "
-            f"the cohort {listed(sorted(patients), 3)}.{near_hint(names, patients)} Correct the "
-            "ids, or choose their column with `columns: {patient_id: ITS NAME}`."
-        )
-    owners = {row: patient for patient, rows in samples.by_patient.items() for row in rows}
-    used, calls = sorted(owners), _agreed_calls(table, columns)
-    labels = table.rows([row in owners for row in range(len(names))]).by_id(
-        [owners[row] for row in used], columns[0], [calls[row] for row in used]
-    )
-    rows = [(patient, labels.get(patient)) for patient in samples.by_patient]
-    problems = [*table.problems, *samples.problems(source.path.name)]
+    (owners, problems), calls = patient_rows(table, patients), _agreed_calls(table, columns)
+    ids = list(owners.values())
+    labels = table.only(owners).by_id(ids, columns[0], [calls[row] for row in owners])
+    rows = [(patient, labels.get(patient)) for patient in sorted(set(ids))]
     titles = [table.titles[name] for name in columns]
     if "subtype" in table.titles and "subtype" not in columns and not _mapped(source):
         message = (

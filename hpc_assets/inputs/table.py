@@ -1,7 +1,7 @@
 """The one reader for a user's table: our columns of it, as text, with their row numbers."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import compress
@@ -49,6 +49,9 @@ class Table:
     def rows(self, is_kept: Sequence[bool]) -> "Table":
         cells = {name: list(compress(column, is_kept)) for name, column in self.cells.items()}
         return replace(self, cells=cells, row_numbers=list(compress(self.row_numbers, is_kept)))
+
+    def only(self, positions: Collection[int]) -> "Table":
+        return self.rows([position in positions for position in range(len(self.row_numbers))])
 
     def place(self, name: str, index: int) -> str:
         return f"{self.path}, column '{self.titles[name]}', row {self.row_numbers[index]}"

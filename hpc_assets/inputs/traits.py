@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from hpc_assets.errors import Problem, StudyError
-from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.covariates import MOST_LEVELS, is_numeric, measurements, stray_words
 from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.layout import Layout
-from hpc_assets.inputs.samples import are_barcodes, match_samples, near_hint
+from hpc_assets.inputs.patient_rows import patient_rows
 from hpc_assets.inputs.spelling import listed, one_spelling, plain_name
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.study.model import TableSource
@@ -49,7 +48,8 @@ def read_traits(source: TableSource, patients: Collection[str]) -> Traits:
     chosen = _chosen(source)
     columns = replace(_COLUMNS, further=tuple(chosen), most_others=0 if chosen else MAX_TRAITS)
     whole = read_table(source, columns)
-    table, ids, problems = _of_patients(whole, patients)
+    owners, problems = patient_rows(whole, patients)
+    table, ids = whole.only(owners), list(owners.values())
     names = chosen or {key: title for key, title in whole.titles.items() if key != "patient_id"}
     if not any(names.values()):
         raise StudyError(f"{source.path} has only ids. Add a titled column for each trait.")
@@ -87,25 +87,6 @@ def _chosen(source: TableSource) -> dict[str, str]:
             f"{MAX_TRAITS}. Choose fewer."
         )
     return chosen
-
-
-def _of_patients(table: Table, patients: Collection[str]) -> tuple[Table, list[str], list[Problem]]:
-    """The rows of the cohort's tumours, and the patient of each."""
-    names = table.ids("patient_id")
-    samples = match_samples(names, patients)
-    has_barcodes = any(map(parse_barcode, names)) and are_barcodes(patients)
-    if not samples.by_patient and not has_barcodes:
-        raise StudyError(
-            f"{table.path} names none of the cohort's patients. It has {listed(names, 3)}, and "
-            f"the cohort {listed(sorted(patients), 3)}.{near_hint(names, patients)} Correct the "
-            "ids, or choose their column with `columns: {patient_id: ITS NAME}`."
-        )
-    owners = {row: patient for patient, rows in samples.by_patient.items() for row in rows}
-    return (
-        table.rows([row in owners for row in range(len(names))]),
-        [owners[row] for row in sorted(owners)],
-        [*table.problems, *samples.problems(table.path.name)],
-    )
 
 
 def _refuse_by_title(title: str) -> None:

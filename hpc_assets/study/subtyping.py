@@ -111,7 +111,7 @@ class Subtyping(Section):
     adversarial: bool = True
     """Train the features to hide the cohort. It has no effect in a study of one cohort."""
     reversal_weight: Positive = 1.0
-    """The gradient reversal's final weight."""
+    """The gradient reversal's final weight. Lower it if the discovery AUC falls."""
     adaptation_share: float = Field(0.25, gt=0, lt=1)
     """Share of each other cohort's patients whose tiles that uses, without labels."""
     calibration_share: float = Field(0.2, gt=0, lt=1)

@@ -16,9 +16,12 @@ cohorts:
     # clinical: clinical.csv # patient_id, os_days or os_months, os_event; optional age, sex, stage, arm, site
     # expression: rna.tsv # genes by patients, either way round; needs gene_sets
     # immune: immune.csv # any numeric features by patients, either way round
+    # subtypes: cms.csv # patient_id, subtype; learns to call these classes from the image
+    # annotations: outlines # tumour outlines from QuPath, ASAP, Aperio or HALO, named like their slides
   # trial: # further cohorts are scored and evaluated; only separate_arms are fitted on
   #   slides: trial/slides
   #   clinical: {path: trial/outcomes.xlsx, columns: {patient_id: Subject, os_event: Died}}
+  #   subtyping: {region: tissue} # without outlines; for biopsies add mpp: 0.5, call: forest
 
 # Any setting here overrides the preset's.
 # tiling: {tile_px: 224, mpp: 1.0, stain: tile} # stain: tile, slide or none
@@ -30,4 +33,5 @@ cohorts:
 #   covariates: [age, sex, stage] # add any clinical column
 #   validation_arms: [control]
 #   separate_arms: [[treated]]
+# subtyping: {mpp: 2.0, tumour: [Tumor], compare: [{adversarial: false}]}
 # compute: {workers: 8, device: auto}

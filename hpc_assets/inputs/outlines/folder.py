@@ -1,12 +1,12 @@
 """Finding outline files, and the slide that each is named after."""
 
-import os
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpc_assets.errors import StudyError
+from hpc_assets.folders import CHECK_PATH, find_files, printable
 from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.ids import Ids
 from hpc_assets.inputs.outlines.shapes import BadOutlineError
@@ -14,8 +14,6 @@ from hpc_assets.inputs.slide_names import slide_id_in
 
 SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
 MAX_BYTES = 100_000_000
-_LITTER = (".", "#recycle", "$recycle.bin", "lost+found", "system volume information")
-_CHECK_PATH = "Check `annotations` in study.yaml, and that the disk is mounted."
 
 
 @dataclass(frozen=True)
@@ -26,31 +24,11 @@ class OutlineFiles:
 
 
 def find_outline_files(folder: Path) -> list[Path]:
-    """Every outline file below `folder`. Links are followed."""
-
-    def refuse(error: OSError) -> None:
-        raise StudyError(
-            f"Cannot read the outline folder {error.filename}: {error.strerror}. {_CHECK_PATH}"
-        )
-
-    found: list[Path] = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.lower().startswith(_LITTER))
-        found += (
-            Path(parent, name)
-            for name in names
-            if name.lower().endswith(SUFFIXES) and not name.startswith(".")
-        )
-    if not found:
-        raise StudyError(
-            f"The outline folder {folder} holds no {', '.join(SUFFIXES)} file. {_CHECK_PATH}"
-        )
-    return sorted(found)
+    if found := find_files(folder, SUFFIXES, "outline"):
+        return found
+    raise StudyError(
+        f"The outline folder {folder} holds no {', '.join(SUFFIXES)} file. {CHECK_PATH}"
+    )
 
 
 def match_outline_files(folder: Path, slide_ids: Collection[str]) -> OutlineFiles:
@@ -83,8 +61,3 @@ def read_outline_file(path: Path) -> bytes:
         raise BadOutlineError(
             f"It cannot be read: {error.strerror}. Check its link, its rights and its disk."
         ) from error
-
-
-def printable(path: str | Path) -> str:
-    """A file name need not be UTF-8, but a Parquet string must."""
-    return os.fsencode(path).decode(errors="backslashreplace")

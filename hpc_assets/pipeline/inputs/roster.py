@@ -1,6 +1,5 @@
 """A cohort as its files describe it: one row for each slide, and one for each patient."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from hpc_assets.errors import Problem
+from hpc_assets.folders import printable
 from hpc_assets.inputs.clinical import Clinical, read_clinical
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides, with_slideless_grouped
@@ -52,7 +52,7 @@ def cohort_clinical(study: Study, cohort: Cohort) -> Clinical | None:
 
 def slide_patients(cohort: Cohort) -> set[str]:
     """From the file names and the manifest alone, so no slide is opened."""
-    slide_ids = sorted({Path(_printable(path)).stem for path in find_slides(cohort.slides)})
+    slide_ids = sorted({Path(printable(path)).stem for path in find_slides(cohort.slides)})
     manifest = read_manifest(cohort.manifest) if cohort.manifest else None
     matching = match_slides(slide_ids, manifest, None, cohort.frozen_sections)
     return set(matching.slides["patient_id"].drop_nulls())
@@ -64,7 +64,7 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     manifest = read_manifest(cohort.manifest, problems=unmatched) if cohort.manifest else None
     by_id: dict[str, dict[str, SlideFile]] = defaultdict(dict)
     for path, file in read_slide_files(work).items():
-        name = _printable(path.relative_to(cohort.slides))
+        name = printable(path.relative_to(cohort.slides))
         by_id[Path(name).stem][name] = file
     patients = clinical.patients if clinical else None
     matching = match_slides(sorted(by_id), manifest, patients, cohort.frozen_sections)
@@ -108,11 +108,6 @@ def list_patients(slides: pl.DataFrame, clinical: Clinical | None) -> pl.DataFra
     else:
         patients = patients.with_columns(age=None, sex=None, stage=None, arm=None, site=None)
     return patients.with_columns(site=pl.coalesce("site", "slide_site")).drop("slide_site")
-
-
-def _printable(path: Path) -> str:
-    """A file name need not be UTF-8, but a Parquet string must."""
-    return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
 
 
 def _pixel_size(files: dict[str, SlideFile], stated: float | None, target: float) -> float:

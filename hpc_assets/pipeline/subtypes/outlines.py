@@ -6,12 +6,12 @@ from pathlib import Path
 import polars as pl
 
 from hpc_assets.errors import Problem
+from hpc_assets.folders import printable
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.outlines.folder import (
     SUFFIXES,
     OutlineFiles,
     match_outline_files,
-    printable,
 )
 from hpc_assets.inputs.outlines.shapes import BadOutlineError
 from hpc_assets.inputs.slide_names import slide_id_in
@@ -116,7 +116,7 @@ def _files(work: Work, folder: Path) -> OutlineFiles:
 
 
 def _name(folder: Path, file: Path) -> str:
-    return printable(file.relative_to(folder).as_posix())
+    return printable(file.relative_to(folder))
 
 
 def _only_file(folder: Path, files: list[Path]) -> tuple[Path, str]:

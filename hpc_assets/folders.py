@@ -1,0 +1,41 @@
+"""Finding a user's files in a folder."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from hpc_assets.errors import StudyError
+
+# Left by file systems. They hold deleted files, or only an administrator may read them.
+_LITTER = {"#recycle", "$recycle.bin", "desktop.ini", "lost+found", "system volume information"}
+CHECK_PATH = "Check the path in study.yaml, and that the disk is mounted."
+
+
+def find_files(folder: Path, suffixes: Collection[str], kind: str) -> list[Path]:
+    """Sorted, from all levels. Links are followed; hidden files and folders are litter."""
+
+    def refuse(error: OSError) -> None:
+        raise StudyError(
+            f"Cannot read the {kind} folder {error.filename}: {error.strerror}. {CHECK_PATH}"
+        )
+
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not is_litter(name))
+        paths = (Path(parent, name) for name in names if not is_litter(name))
+        found += (path for path in paths if path.suffix.lower() in suffixes)
+    return sorted(found)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def printable(path: str | Path) -> str:
+    """A file name need not be UTF-8, but a Parquet string must."""
+    return os.fsencode(Path(path).as_posix()).decode(errors="backslashreplace")

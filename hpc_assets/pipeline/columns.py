@@ -8,6 +8,11 @@ RESOLUTION = Column("resolution", "DOUBLE", "Leiden resolution.")
 PATIENT_ID = Column("patient_id", "VARCHAR", "The patient, as the clinical table spells them.")
 SLIDE_ID = Column("slide_id", "VARCHAR", "The slide's file name without its extension.")
 TILE_ID = Column("tile_id", "INTEGER", "The tile's place in its slide's grid, row by row.")
+TILE_BOX = (
+    Column("x", "INTEGER", "Left edge in level-0 pixels."),
+    Column("y", "INTEGER", "Top edge in level-0 pixels."),
+    Column("size", "INTEGER", "Side in level-0 pixels."),
+)
 HPC = Column("hpc", "INTEGER", "The cluster, from 0 by falling size, in this fold and resolution.")
 SITE = Column("site", "VARCHAR", "The contributing site.", is_nullable=True)
 SHA256 = Column("sha256", "VARCHAR", "SHA-256 of the slide's content.")

@@ -12,7 +12,11 @@ def test_the_demo_recovers_its_planted_signal_and_a_second_run_computes_nothing(
     assert "synthetic" in result.stdout
     # The demo is small, and the checks rightly say so. Nothing may be wrong with its inputs.
     warnings = set(re.findall(r"Warning: (\w+)", result.stdout + result.stderr))
-    assert warnings <= {"multivariable_models_are_whole", "hpcs_are_stable"}
+    assert warnings <= {
+        "multivariable_models_are_whole",
+        "hpcs_are_stable",
+        "subtype_survival_is_whole",
+    }
     assert "Synthetic data" in (tmp_path / "demo/lake/report/index.html").read_text()
 
     demo = StudyFolder(tmp_path / "demo")
@@ -33,4 +37,8 @@ def test_the_demo_recovers_its_planted_signal_and_a_second_run_computes_nothing(
     ]
     found = demo.sql("SELECT DISTINCT gene_set FROM gsea_results WHERE q_patient < 0.01")
     assert {("Synthetic stroma genes",), ("Synthetic lymphocytes genes",)} <= set(found)
+    aucs = demo.sql("SELECT macro_auc FROM subtype_evaluation WHERE patient_group != 'adaptation'")
+    assert len(aucs) == 3
+    assert min(aucs) > (0.8,)
+    assert "Subtype calls against the labels" in result.stdout
     assert "Computed 0 of" in demo.hpc("run").stdout

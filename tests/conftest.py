@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from hpc_assets.demo.study import write_demo
@@ -30,7 +31,16 @@ def data():
 @pytest.fixture(scope="session")
 def finished_study(tmp_path_factory):
     """A small synthetic study that has run whole. Tests that change it take `study`, a copy."""
-    folder = tmp_path_factory.mktemp("finished")
+    base = tmp_path_factory.getbasetemp()
+    # The test processes' own folders have one parent, so the first that asks builds it for all.
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "finished"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "lake/report/index.html").exists():
+            finish_study(folder)
+    return StudyFolder(folder)
+
+
+def finish_study(folder):
     write_demo(folder, patients=24, grid=6)
     study = StudyFolder(folder)
     study.change(
@@ -43,7 +53,6 @@ def finished_study(tmp_path_factory):
         compute={"workers": 1, "device": "cpu"},
     )
     study.run()
-    return study
 
 
 @pytest.fixture

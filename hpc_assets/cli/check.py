@@ -35,6 +35,7 @@ from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.subtypes.outlines import OUTLINES
 from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort, Study
+from hpc_assets.study.subtyping import Subtyping
 
 
 def check_inputs(lake: Lake, graph: Graph) -> None:
@@ -93,6 +94,8 @@ def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:
     errors = [error for found in by_cohort.values() for error in found]
     if study.artefact_reviews:
         errors += _errors(partial(read_artefact_reviews, study.artefact_reviews))
+    if study.subtype_plans and study.subtyping.network != "small":
+        errors += _errors(partial(_build_network, study.subtyping))
     commits = []
     steps = (step for step in graph.steps.values() if step.group == "inputs")
     for address in (address for step in steps for address in graph.addresses(step)):
@@ -105,6 +108,15 @@ def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:
         except StudyError as error:
             errors.append(str(error))
     return commits, errors
+
+
+def _build_network(settings: Subtyping) -> None:
+    """It downloads no weights."""
+    from hpc_assets.subtypes.networks import build_classifier
+
+    build_classifier(
+        settings.network, 2, settings.weights if settings.start == "local" else "random"
+    )
 
 
 def _unreadable(study: Study, name: str) -> list[str]:

@@ -36,8 +36,8 @@ class Stored(BaseModel, frozen=True):
     """Parquet files by slide. A table in one file has it under the empty name."""
     model: str | None = None
     """A safetensors file that belongs with the rows."""
-    models: tuple[str, ...] = ()
-    """Further such files, which the rows name."""
+    named: tuple[str, ...] = ()
+    """Files that the rows name. If one is gone, the step runs again."""
     documents: dict[str, str] = {}
     """Files for people, by the path at which the served ones are laid out."""
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import product
 
 from hpc_assets.errors import StudyError
@@ -17,6 +18,7 @@ class Graph:
         self.study = study
         self.steps = {step.name: step.in_study(study) for step in steps}
         self.writer = {table: step for step in self.steps.values() for table in step.writes}
+        self.sources = cache(lambda address: tuple(self._sources(address)))
 
     def addresses(self, step: Step) -> list[Address]:
         cohorts = list(self.study.cohorts) if "cohort" in step.partitioned_by else [None]
@@ -26,7 +28,7 @@ class Graph:
     def all_addresses(self) -> list[Address]:
         return [address for step in self.steps.values() for address in self.addresses(step)]
 
-    def sources(self, address: Address) -> Iterator[tuple[Table, Address]]:
+    def _sources(self, address: Address) -> Iterator[tuple[Table, Address]]:
         """Each table read, in every partition that agrees on the dimensions that both have."""
         step = self.steps[address.asset]
         narrowed = address._replace(fold=step.only_fold or address.fold)

@@ -84,8 +84,9 @@ class Work:
     def attach(self, table: Table, documents: Mapping[str, Path]) -> None:
         self.tables[table.name] = self.lake.attach(self.tables[table.name], documents)
 
-    def attach_models(self, table: Table, files: Iterable[str]) -> None:
-        self.tables[table.name] = self.tables[table.name].model_copy(update={"models": (*files,)})
+    def name_files(self, table: Table, paths: Iterable[Path]) -> None:
+        files = tuple(sorted(path.relative_to(self.lake.root).as_posix() for path in paths))
+        self.tables[table.name] = self.tables[table.name].model_copy(update={"named": files})
 
     def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
         self.tables[table.name] = self.lake.gather(shards)
@@ -129,6 +130,8 @@ class Step:
     """Raise this when the same inputs come to give another result."""
     always_runs: bool = False
     """It looks at the user's files or its own past, so no key can tell that it is up to date."""
+    always_runs_if: Callable[[Study], object] = field(default=lambda _: False, repr=False)
+    """The same, in those studies only."""
     runs_on_refit: bool = False
     """It looks outside the lake too, but its result stays pinned until a refit."""
     lock: str | None = None
@@ -139,8 +142,9 @@ class Step:
         return replace(self, compute=compute)
 
     def in_study(self, study: Study) -> "Step":
-        further = self.also_reads(study)
-        return replace(self, reads=(*self.reads, *further)) if further else self
+        reads = (*self.reads, *self.also_reads(study))
+        always_runs = self.always_runs or bool(self.always_runs_if(study))
+        return replace(self, reads=reads, always_runs=always_runs)
 
     def run(self, work: Work) -> None:
         work.problems = {name: [] for name in self.checks}

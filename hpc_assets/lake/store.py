@@ -143,7 +143,7 @@ class Lake:
                 *stored.files.values(),
                 *stored.documents.values(),
                 stored.model,
-                *stored.models,
+                *stored.named,
             )
             if file
         )

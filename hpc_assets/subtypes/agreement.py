@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from hpc_assets.subtypes.accuracy import Codes, Floats
-from hpc_assets.subtypes.evaluated import IS_EVALUATED
+from hpc_assets.subtypes.evaluated import IS_EVALUATED, IS_IN_SAMPLE
 from hpc_assets.survival.bootstrap import percentile_interval, resamples
 
 _LEAST_FOR_CORRELATION = 3
@@ -25,7 +25,8 @@ class Agreement(NamedTuple):
 def section_pairs(calls: pl.DataFrame, scores: pl.DataFrame) -> pl.DataFrame:
     """For each patient with two sections, and each class: the call and score of both."""
     key = ("cohort", "patient_id", "subtype")
-    slides = calls.filter(IS_EVALUATED).join(scores, on=("cohort", "slide_id"))
+    # A forest was taught to give both sections of a calibration patient one call.
+    slides = calls.filter(IS_EVALUATED, ~IS_IN_SAMPLE).join(scores, on=("cohort", "slide_id"))
     second = slides.filter(section=2).select(*key, second_call="call", second_score="score")
     return slides.filter(section=1).select(*key, "call", "score").join(second, on=key).sort(key)
 

@@ -42,8 +42,10 @@ def test_check_commits_the_inputs_and_lists_problems(study):
 def test_check_names_every_unreadable_file_at_once(study):
     for name in ("hospital/manifest.csv", "hospital/clinical.csv", "trial/clinical.csv"):
         (study.folder / name).write_text("a,b\n1,2\n")
+    study.change(subtyping={"network": "inceptoin_v3"})
     result = study.hpc("check")
     assert result.returncode == 1
+    assert "cannot build 'inceptoin_v3'" in result.stderr
     assert result.stderr.count("clinical.csv") >= 2
     assert "manifest.csv" in result.stderr
 

@@ -55,8 +55,9 @@ def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(whol
 
     runs = instance.get_runs_count()
     assert walk(instance, lake, graph, STEPS, refit=False) == []
-    # Only the steps that look at the user's files: the cohorts, each of them, and the pin.
-    assert instance.get_runs_count() == runs + 4
+    # Only the steps that look at the user's files: the cohorts, each of them, the pins, and each
+    # cohort's subtype tiles.
+    assert instance.get_runs_count() == runs + 6
 
 
 def test_the_refit_tag_reaches_the_pin(study, instance):

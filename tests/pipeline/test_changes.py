@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from hpc_assets.errors import StudyError
-from hpc_assets.pipeline.images import encoder
+from hpc_assets.pipeline.images import training
 
 IMAGE_WORK = {
     "tiles",
@@ -161,7 +161,7 @@ def test_stopped_training_resumes_to_the_same_weights(study, finished_study, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(encoder, "progress", stop_after_25)
+        patch.setattr(training, "progress", stop_after_25)
         with pytest.raises(KeyboardInterrupt):
             study.run("encoder")
     with caplog.at_level("INFO", "hpc_assets"):

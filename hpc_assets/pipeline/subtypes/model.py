@@ -88,7 +88,7 @@ def subtype_model(work: Work) -> None:
         rows.append((work.fold, name, *sizes, file, hashlib.sha256(path.read_bytes()).hexdigest()))
         curves.append(_curve(work, name, path))
     work.write(SUBTYPE_MODEL, SUBTYPE_MODEL.from_rows(rows))
-    work.attach_models(SUBTYPE_MODEL, (file for *_, file, _ in rows))
+    work.name_files(SUBTYPE_MODEL, (work.lake.root / file for *_, file, _ in rows))
     work.write_parts(SUBTYPE_TRAINING, curves)
 
 

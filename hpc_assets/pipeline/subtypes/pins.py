@@ -11,7 +11,7 @@ from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.inputs.overlap import shared_patients
-from hpc_assets.pipeline.inputs.pins import PIN_CHECK, ever_pinned, former, pin_each
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, ever_pinned, former, pin_each
 from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.subtypes.outlines import find_outlines
@@ -76,6 +76,11 @@ def training_subtypes(work: Work) -> None:
     was_pinned = ever_pinned(work, TRAINING_DOMAINS).filter(discovery=discovery)["cohort"]
     domains = was_pinned.to_list() or usable
     adapts = any(variant.is_adversarial for plan in plans.values() for variant in plan.variants)
+    if adapts and found and (gone := [cohort for cohort in domains if cohort not in found]):
+        raise StudyError(
+            f"The subtype models are adapted to the cohort '{gone[0]}', which study.yaml no longer "
+            f"has, or gives no region. Put it back, or fit without it. {REFIT}."
+        )
     labelled = [cohort for cohort in found if cohort == discovery or plans[cohort].has_forest]
     needed = [cohort for cohort in found if cohort in labelled or (adapts and cohort in domains)]
 

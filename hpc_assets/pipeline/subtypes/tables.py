@@ -15,7 +15,8 @@ ROLE = Column(
     "VARCHAR",
     "`out_of_fold`: a training patient, scored by the one model that left them out. `unseen`: no "
     "model saw them. `adaptation`: training saw their tiles, unlabelled. `calibration`: the forest "
-    "may have seen their label. `shared`: also in the discovery cohort, and never evaluated.",
+    "may have seen their label. `shared`: a training patient in another cohort, or merged "
+    "with one of another fold; never evaluated.",
 )
 _SCORE = Column("score", "DOUBLE", "Share of the tiles that are of this class.")
 _CALL = (

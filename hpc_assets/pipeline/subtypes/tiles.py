@@ -5,9 +5,7 @@ import polars as pl
 from hpc_assets.errors import Problem
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.images.packing import VERSION
-from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.intake import SLIDES
-from hpc_assets.pipeline.inputs.overlap import shared_patients
 from hpc_assets.pipeline.subtypes import tables as t
 from hpc_assets.pipeline.subtypes.cutting import CUT_SETTINGS, cut_slides, is_subtyped
 from hpc_assets.pipeline.subtypes.ensemble import (
@@ -18,9 +16,8 @@ from hpc_assets.pipeline.subtypes.ensemble import (
     read_probabilities,
 )
 from hpc_assets.pipeline.subtypes.outlines import OUTLINES
-from hpc_assets.pipeline.subtypes.pins import TRAINING_SUBTYPE_SLIDES
+from hpc_assets.pipeline.subtypes.roles import ROLE_CHECK, ROLE_TABLES, slide_roles
 from hpc_assets.pipeline.subtypes.training_set import (
-    SUBTYPE_TRAINING_SET,
     SUBTYPE_VARIANTS,
     trained_variants,
 )
@@ -39,7 +36,7 @@ from hpc_assets.subtypes.calls import score_tiles
     settings=CUT_SETTINGS,
     checks={"slides_have_subtype_tiles": "Every usable slide with a region gave tiles in it."},
     version=VERSION,
-    always_runs=True,
+    always_runs_if=lambda study: study.subtype_plans,
     lock="tiling",
 )
 def subtype_tiling(work: Work) -> None:
@@ -64,18 +61,16 @@ def subtype_tiling(work: Work) -> None:
 @Step(
     group="subtypes",
     writes=(t.SUBTYPE_TILES, t.SUBTYPE_SLIDES, t.SUBTYPE_VARIANT_SCORES),
-    reads=(
-        *(t.SUBTYPE_TILING, SLIDES, *MODELS, SUBTYPE_VARIANTS),
-        *(SUBTYPE_TRAINING_SET, TRAINING_SUBTYPE_SLIDES, FOLDS),
-    ),
+    reads=(t.SUBTYPE_TILING, *MODELS, SUBTYPE_VARIANTS, *ROLE_TABLES),
     partitioned_by=("cohort",),
     settings=(*ENSEMBLE_SETTINGS, "discovery", "subtype_plans"),
+    checks=ROLE_CHECK,
     version=PREDICTION_VERSION,
     lock="device",
 )
 def subtype_tiles(work: Work) -> None:
     """Each tile's class, by the ensemble or, for a training patient, the model without them."""
-    ensembles, patients, scores = Ensembles(work), _patients(work), []
+    ensembles, patients, scores = Ensembles(work), slide_roles(work), []
     done = work.read(t.SUBTYPE_TILING).filter(status="done").join(patients, on="slide_id")
     called, shards = [], {}
     for position, variant in enumerate(trained_variants(work)):
@@ -93,29 +88,3 @@ def subtype_tiles(work: Work) -> None:
     work.write_shards(t.SUBTYPE_TILES, shards)
     work.write_parts(t.SUBTYPE_SLIDES, called)
     work.write(t.SUBTYPE_VARIANT_SCORES, t.SUBTYPE_VARIANT_SCORES.from_rows(scores))
-
-
-def _patients(work: Work) -> pl.DataFrame:
-    """Each slide's patient, role and held-out fold. A patient is known by id or by slide bytes."""
-    slides, discovery = work.read(SLIDES).filter(status="pending"), work.study.discovery
-    fitted, folds = work.read(SUBTYPE_TRAINING_SET), dict(work.read(FOLDS).rows())
-    twins = shared_patients(slides, work.read(TRAINING_SUBTYPE_SLIDES).filter(cohort=discovery))
-    fold = pl.col("patient_id").replace_strict(
-        {patient: folds.get(twin) for patient, twin in twins.items()},
-        default=None,
-        return_dtype=pl.String,
-    )
-
-    def is_among(others: pl.DataFrame) -> pl.Expr:
-        return pl.col("patient_id").is_in(list(shared_patients(slides, others)))
-
-    role = (
-        pl.when(fold.is_not_null())
-        .then(pl.lit("out_of_fold" if work.cohort == discovery else "shared"))
-        .when(is_among(fitted.filter("is_calibration", cohort=work.cohort)))
-        .then(pl.lit("calibration"))
-        .when(is_among(fitted.filter("is_adaptation")))
-        .then(pl.lit("adaptation"))
-        .otherwise(pl.lit("unseen"))
-    )
-    return slides.select("slide_id", "patient_id", role=role, held_out_fold=fold)

@@ -4,6 +4,7 @@ import polars as pl
 
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.spelling import folded
+from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -67,10 +68,13 @@ def subtype_training_set(work: Work) -> None:
     """Tiles of labelled discovery slides, and of a share of each other cohort's patients."""
     pinned = work.read(pins.TRAINING_SUBTYPE_SLIDES).partition_by("cohort", as_dict=True)
     cohorts = ((work.at(cohort=cohort), slides) for (cohort,), slides in pinned.items())
-    parts = (
+    parts = [
         _tile(local, _choose(local, slides)) for local, slides in cohorts if is_subtyped(local)
-    )
+    ]
     work.write_parts(SUBTYPE_TRAINING_SET, parts)
+    packs = [Pack(work.lake.root, key) for part in parts for key in part["pack"]]
+    files = (pack.path(suffix) for pack in packs for suffix in ("jpegs", "parquet"))
+    work.name_files(SUBTYPE_TRAINING_SET, files)
 
 
 @Step(
@@ -87,6 +91,11 @@ def subtype_classes(work: Work) -> None:
     """The classes of the label table that have enough patients, and the ensembles to train."""
     study, fitted = work.study, work.read(SUBTYPE_TRAINING_SET)
     labelled = fitted.filter(cohort=study.discovery).join(work.read(FOLDS), on="patient_id")
+    if labelled.height < fitted.filter(cohort=study.discovery).height:
+        raise StudyError(
+            "Some patients of the pinned subtype labels have left the training set, in a refit "
+            f"that selected other assets only. {REFIT}, for the whole study."
+        )
     labelled, least = labelled.rename({"label": SUBTYPE.name}), study.subtyping.min_patients
     classes, problems = learnable_classes(labelled, least) if labelled.height else ({}, [])
     work.report(_CLASSES, *problems)

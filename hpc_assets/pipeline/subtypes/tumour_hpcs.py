@@ -19,7 +19,7 @@ from hpc_assets.pipeline.images.embeddings import embed_slides
 from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.images.packing import pack_slides
 from hpc_assets.pipeline.images.tiles import packs_by_slide
-from hpc_assets.pipeline.inputs.intake import COHORTS
+from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
 from hpc_assets.slides.regions import union_of_tiles
 from hpc_assets.study.model import Study
@@ -50,12 +50,12 @@ def hpc_tables(study: Study) -> tuple[Table, ...]:
 @Step(
     group="fit",
     writes=(TUMOUR_HPCS, TUMOUR_HPC_LISTS),
-    after=(COHORTS,),
+    after=(TRAINING_SET,),
     also_reads=hpc_tables,
     only_fold="all",
     settings=("subtype_plans", "subtyping.region_clustering"),
     checks={_CHECK: "Each list names HPCs that exist, and that have not been renumbered since."},
-    always_runs=True,
+    always_runs_if=hpc_tables,
 )
 def tumour_hpcs(work: Work) -> None:
     """The HPCs that the study names as tumour. A refit renumbers them, and so suspends a list."""

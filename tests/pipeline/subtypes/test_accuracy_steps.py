@@ -97,11 +97,17 @@ def test_one_class_has_an_accuracy_but_no_auc(tmp_path):
     assert "with a label are 'CMS4'" in problems[0]
 
 
-def test_agreement_is_between_first_and_second_sections(tables):
+def test_agreement_is_between_sections_that_no_forest_was_fitted_on(tables):
     second = slides_of(tables, cohort="b", section=2)
+    second = second.filter(
+        (second["role"] != "calibration") | (second["label_status"] != "classified")
+    )
+    assert second.height < 35
     first = slides_of(tables, cohort="b", section=1).join(second, on="patient_id", how="semi")
     found = tables["subtype_agreement"].filter(cohort="b")["n_patients", "kappa"].row(0)
-    assert found == pytest.approx((35, metrics.cohen_kappa_score(first["call"], second["call"])))
+    assert found == pytest.approx(
+        (second.height, metrics.cohen_kappa_score(first["call"], second["call"]))
+    )
     correlations = tables["subtype_score_agreement"].filter(cohort="b")["correlation"]
     assert np.allclose(correlations, [stats.pearsonr(first[k], second[k])[0] for k in CMS])
 

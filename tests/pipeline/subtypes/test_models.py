@@ -9,10 +9,12 @@ import pytest
 import shapely
 import yaml
 
+from hpc_assets.errors import StudyError
 from hpc_assets.pipeline.images import training
 
 MODELS = "SELECT fold, sha256 FROM subtype_model ORDER BY ALL"
-SCORES = "FROM subtype_scores ORDER BY ALL"
+SCORES = """SELECT cohort, slide_id, subtype, score, mean_probability
+    FROM subtype_variant_scores NATURAL JOIN subtype_slides ORDER BY ALL"""
 CALLS = "SELECT cohort, slide_id, call, secondary_call, entropy FROM subtype_calls ORDER BY ALL"
 
 
@@ -85,7 +87,7 @@ def test_tiles_overlap_by_half_and_lie_in_the_outline(finished_study):
 def test_no_label_reaches_the_model_that_scores_its_patient(brief):
     brief.run()
     held_out = column(brief, "SELECT patient_id FROM folds WHERE fold = '1'")
-    own = "FROM subtype_scores NATURAL JOIN subtype_slides WHERE held_out_fold = '1' ORDER BY ALL"
+    own = SCORES.replace("ORDER", "WHERE held_out_fold = '1' ORDER")
     models, scores = dict(brief.sql(MODELS)), brief.sql(own)
     rotate_labels(brief, "hospital", held_out)
     brief.change(subtyping={"min_patients": 2})
@@ -168,6 +170,32 @@ def test_new_slides_outlines_and_cohorts_move_no_model_and_no_other_score(study)
         "SELECT status, reason FROM subtype_tiling WHERE slide_id = 'SYN-H005-A'"
     )
     assert (status, "No outline file" in reason) == ("quarantined", True)
+
+
+def test_no_later_edit_lets_a_model_score_its_own_slide_or_lose_patients(study):
+    study.steps = study.open()[1].with_upstream(["subtype_calls", "tiles"])
+    scores, models = study.sql(SCORES), study.sql(MODELS)
+    kept, merged = column(study, "SELECT min(patient_id) FROM folds GROUP BY fold ORDER BY 1")[:2]
+    study.edit_table(
+        "hospital/manifest.csv",
+        lambda t: t.with_columns(pl.col("patient_id").replace(merged, kept)),
+    )
+    ((pack,),) = study.sql("SELECT min(pack) FROM subtype_training_set")
+    (pixels,) = study.files(f"pixels/*/{pack}.jpegs")
+    pixels.unlink()
+    study.run("subtype_model")
+    assert pixels.exists()
+    study.run()
+    assert (study.sql(SCORES), study.sql(MODELS)) == (scores, models)
+    assert column(study, "SELECT patient_id FROM patient_subtypes WHERE role = 'shared'") == [kept]
+    assert list(study.problems("patients_are_in_one_fold")) == [kept]
+
+    study.run("folds", refit=True)
+    with pytest.raises(StudyError, match="have left the training set"):
+        study.run()
+    study.path.write_text(study.path.read_text().replace("  trial:", "  renamed:"))
+    with pytest.raises(StudyError, match="adapted to the cohort 'trial'"):
+        study.run()
 
 
 def test_each_cohort_is_called_at_its_scale_and_a_further_variant_retrains_no_other(brief):

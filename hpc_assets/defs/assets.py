@@ -9,7 +9,7 @@ import dagster as dg
 
 from hpc_assets.defs.instance import RUN_LOCK
 from hpc_assets.defs.metadata import check_results, column_schema, describe, link
-from hpc_assets.defs.partitions import address_of, partitions_of
+from hpc_assets.defs.partitions import address_of, dependency, partitions_of
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import build
 from hpc_assets.lake.catalog import publish
@@ -34,7 +34,7 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
         name=step.name,
         description=("Synthetic data. " if study.synthetic else "") + step.description + link(step),
         group_name=step.group,
-        deps=sorted(graph.parents(step)),
+        deps=[dependency(step, graph.steps[name]) for name in sorted(graph.parents(step))],
         partitions_def=partitions,
         code_version=digest(step.version, settings_of(study, step.settings)),
         metadata={"dagster/column_schema": column_schema(table), "dagster/table_name": table.name}

@@ -17,6 +17,14 @@ def partitions_of(study: Study, step: Step) -> dg.PartitionsDefinition[str] | No
     return next(iter(dimensions.values()), None)
 
 
+def dependency(step: Step, parent: Step) -> dg.AssetDep:
+    """Dagster would look for a cohort's name among the folds."""
+    needs_all = parent.partitioned_by and set(step.partitioned_by).isdisjoint(parent.partitioned_by)
+    return dg.AssetDep(
+        parent.name, partition_mapping=dg.AllPartitionMapping() if needs_all else None
+    )
+
+
 def partition_key(address: Address) -> str | None:
     if len(address.partition) > 1:
         return dg.MultiPartitionKey(address.partition)

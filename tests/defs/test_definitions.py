@@ -43,6 +43,12 @@ def test_partitions_are_cohorts_folds_and_both(assets):
     assert set(keys["risk_scores"]) == {f"{c}|{f}" for c in keys["tiles"] for f in keys["atlas"]}
 
 
+def test_a_cohorts_subtypes_depend_on_every_folds_model(assets):
+    deps = {dep.asset_key.path[0]: dep.partition_mapping for dep in assets["subtype_tiles"].deps}
+    assert isinstance(deps["subtype_model"], dg.AllPartitionMapping)
+    assert deps["subtype_tiling"] is None
+
+
 def test_each_asset_is_described_and_named_like_its_function(assets):
     for step in STEPS:
         assert step.compute.__name__ == step.name

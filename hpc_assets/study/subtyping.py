@@ -84,8 +84,6 @@ class Subtyping(Section):
     """The classes, groups or layers of an outline file that are tumour, in any letter case."""
     min_inside: float = Field(0.5, gt=0, le=1)
     """Keep tiles with at least this share inside the region."""
-    max_ink: Share = 0.1
-    """Drop tiles with more than this share of their pixels in pen colours. 1 is off."""
     stain: Literal["tile", "slide", "none"] = "none"
     """Reinhard normalisation, as in `tiling`."""
     min_patients: int = Field(10, ge=2)

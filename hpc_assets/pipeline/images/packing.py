@@ -22,7 +22,7 @@ from hpc_assets.pipeline.inputs.slide_files import (
 )
 from hpc_assets.slides.files import stamp
 from hpc_assets.slides.header import BadSlideError
-from hpc_assets.slides.quality import blur_score, ink_score, pen_score
+from hpc_assets.slides.quality import blur_score, pen_score
 from hpc_assets.slides.regions import Region
 from hpc_assets.slides.stain import Pixels, measure_colour
 from hpc_assets.slides.tiling import Tiler
@@ -53,7 +53,6 @@ class Cut:
     overlap: float = 0
     region: Callable[[], Region] | None = None
     """Called only if the slide has to be cut."""
-    max_ink: float = 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,6 @@ class _Job:
     settings: Tiling
     overlap: float
     region: Region | None
-    max_ink: float
     pack: Pack
 
 
@@ -95,9 +93,7 @@ def pack_each(work: Work, slides: pl.DataFrame, cuts: Sequence[Cut]) -> pl.DataF
             results[pack.key] = known
         else:
             region = cut.region() if cut.region else None
-            jobs.append(
-                _Job(*located()[sha256], mpp, cut.settings, cut.overlap, region, cut.max_ink, pack)
-            )
+            jobs.append(_Job(*located()[sha256], mpp, cut.settings, cut.overlap, region, pack))
     for job, result in map_slides(work, "Tiling slides", _pack, jobs):
         if isinstance(result, Lost):
             result = Tiled(status="quarantined", reason=lost_reason(result))
@@ -120,7 +116,7 @@ def _pack(job: _Job) -> Tiled:
     cv2.setNumThreads(1)
     try:
         tiler = Tiler(job.path, job.mpp, job.settings, job.overlap, job.region)
-        count = job.pack.write(_measured(tiler, job.max_ink), job.settings.jpeg_quality)
+        count = job.pack.write(_measured(tiler), job.settings.jpeg_quality)
     except BadSlideError as error:
         result = Tiled(status="quarantined", reason=str(error))
     else:
@@ -135,10 +131,8 @@ def _pack(job: _Job) -> Tiled:
     return Tiled(status="pending", reason=STILL_CHANGING)
 
 
-def _measured(tiler: Tiler, max_ink: float) -> Iterator[tuple[dict[str, Any], Pixels]]:
+def _measured(tiler: Tiler) -> Iterator[tuple[dict[str, Any], Pixels]]:
     for tile in tiler:
-        if max_ink < 1 and ink_score(tile.pixels) > max_ink:
-            continue
         colour = measure_colour(tile.pixels)
         row = {
             "tile_id": tile.tile_id,
@@ -165,7 +159,6 @@ def _why_empty(tiler: Tiler, job: _Job) -> str:
             "or lower subtyping.mpp or subtyping.min_inside."
         )
     return (
-        f"No tile is at least {1 - job.settings.max_background:.0%} stained tissue"
-        f"{', and free of ink' * (job.max_ink < 1)}. Check that "
+        f"No tile is at least {1 - job.settings.max_background:.0%} stained tissue. Check that "
         "it is a brightfield scan; for faint tissue, raise tiling.background_luma."
     )

@@ -20,7 +20,7 @@ from hpc_assets.study.settings import Tiling
 
 _RECIPE = (
     *(name for name in PIXEL_SETTINGS if name not in ("tiling.tile_px", "tiling.mpp")),
-    *(f"subtyping.{name}" for name in ("tile_px", "stored_px", "overlap", "min_inside", "max_ink")),
+    *(f"subtyping.{name}" for name in ("tile_px", "stored_px", "overlap", "min_inside")),
 )
 # A region of HPCs depends on how their tiles are cut and stained.
 CUT_SETTINGS = (*dict.fromkeys((*_RECIPE, *PIXEL_SETTINGS, *STAIN_SETTINGS)), "subtype_plans")
@@ -91,5 +91,4 @@ def _cut(study: Study, scale: float, key: str, file: Callable[[], Path] | None) 
         [settings_of(study, _RECIPE), scale, key],
         settings.overlap,
         (lambda: Region(file(), settings.min_inside)) if file else None,
-        settings.max_ink,
     )

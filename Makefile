@@ -25,8 +25,10 @@ docs: install
 
 install: .venv/installed
 
+# pip would compile on one core. A few of the dependencies' files are not meant to compile.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib hpc_assets
 	touch $@

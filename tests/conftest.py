@@ -57,9 +57,9 @@ def finish_study(folder):
 
 @pytest.fixture
 def study(finished_study, tmp_path):
-    """It leaves the report out of its runs, since drawing takes longer than all the rest."""
+    """Its runs leave out the report and the subtypes, which take longer than all the rest."""
     shutil.copytree(finished_study.folder, tmp_path / "study")
-    return StudyFolder(tmp_path / "study", has_report=False)
+    return StudyFolder(tmp_path / "study", has_report=False, has_subtypes=False)
 
 
 @pytest.fixture

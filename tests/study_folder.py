@@ -16,9 +16,11 @@ from hpc_assets.study.load import load_study
 
 
 class StudyFolder:
-    def __init__(self, folder, has_report=True):
+    def __init__(self, folder, has_report=True, has_subtypes=True):
         self.folder, self.path = folder, folder / "study.yaml"
         self.steps = [step for step in STEPS if has_report or step.name != "report"]
+        if not has_subtypes:
+            self.steps = [s for s in self.steps if ".subtypes." not in s.compute.__module__]
 
     def change(self, **sections):
         settings = yaml.safe_load(self.path.read_text()) if self.path.exists() else {}

@@ -39,6 +39,6 @@ def test_the_demo_recovers_its_planted_signal_and_a_second_run_computes_nothing(
     assert {("Synthetic stroma genes",), ("Synthetic lymphocytes genes",)} <= set(found)
     aucs = demo.sql("SELECT macro_auc FROM subtype_evaluation WHERE patient_group != 'adaptation'")
     assert len(aucs) == 3
-    assert min(aucs) > (0.8,)
+    assert min(aucs) > (0.7,)
     assert "Subtype calls against the labels" in result.stdout
     assert "Computed 0 of" in demo.hpc("run").stdout

@@ -10,7 +10,8 @@ from hpc_assets.errors import StudyError
 from tests.study_folder import StudyFolder
 
 
-def test_a_slide_is_drawn_from_a_moved_lake_without_its_file(study, tmp_path):
+def test_a_slide_is_drawn_from_a_moved_lake_without_its_file(whole_study, tmp_path):
+    study = whole_study
     shutil.rmtree(study.folder / "hospital/slides")
     out = tmp_path / "new folder" / "a.PNG"
     arguments = ["overlay", "SYN-H002-B", "--out", str(out), "--study", str(study.path)]
@@ -46,8 +47,9 @@ def test_a_study_without_calls_is_told_its_next_step(tmp_path, labels, message):
 
 
 def test_a_slide_id_in_two_cohorts_needs_one_named_and_a_slide_without_a_call_says_so(
-    study, tmp_path
+    whole_study, tmp_path
 ):
+    study = whole_study
     slides, out = study.folder / "trial/slides", tmp_path / "a.png"
     (slides / "SYN-T001-A.svs").rename(slides / "SYN-H001-A.svs")
     study.edit_table(

@@ -89,7 +89,8 @@ def test_a_bad_slide_fails_a_check_but_not_the_run(study, instance):
     )
 
 
-def test_a_mendable_error_fails_the_run_with_its_message(study, instance):
+def test_a_mendable_error_fails_the_run_with_its_message(whole_study, instance):
+    study = whole_study
     (study.folder / "hospital/clinical.csv").unlink()
     with pytest.raises(StudyError, match=r"clinical\.csv"):
         walk(instance, *study.open(), STEPS, refit=False)

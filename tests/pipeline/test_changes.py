@@ -7,6 +7,7 @@ import pytest
 
 from hpc_assets.errors import StudyError
 from hpc_assets.pipeline.images import training
+from tests.study_folder import StudyFolder
 
 IMAGE_WORK = {
     "tiles",
@@ -42,6 +43,7 @@ def test_a_copied_study_recomputes_nothing(study, finished_study):
 
 
 def test_one_seed_gives_one_result_with_any_number_of_workers(study, finished_study):
+    study = StudyFolder(study.folder, has_report=False)
     shutil.rmtree(study.folder / "lake")
     study.change(compute={"workers": 2})
     study.run()

@@ -7,8 +7,9 @@ from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.subtypes import tables as t
 from hpc_assets.pipeline.subtypes.forest import SUBTYPE_FOREST, read_forest
-from hpc_assets.pipeline.subtypes.training_set import as_classes, class_names
+from hpc_assets.pipeline.subtypes.training_set import class_names
 from hpc_assets.subtypes.calls import make_calls
+from hpc_assets.subtypes.similarity import respelt
 
 _CHECK = "labels_are_learnt_classes"
 
@@ -89,7 +90,7 @@ def _labels(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
         .then(pl.lit("classified"))
         .otherwise(pl.lit("other"))
     )
-    given = given.select("patient_id", label=as_classes(given["subtype"], classes))
+    given = respelt(given.select("patient_id", label="subtype"), classes, "label")
     labels = (
         slides.select("patient_id")
         .unique()

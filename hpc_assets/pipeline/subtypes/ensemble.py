@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
     from hpc_assets.subtypes.networks import Classifier
 
-__all__ = ["ENSEMBLE_SETTINGS", "MODELS", "PREDICTION_VERSION", "Ensembles", "subtype_reader"]
-
 PREDICTION_VERSION = 1
 MODELS = (SUBTYPE_MODEL, SUBTYPE_CLASSES)
 ENSEMBLE_SETTINGS = (*READER_SETTINGS, "subtyping.network")

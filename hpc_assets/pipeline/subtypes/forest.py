@@ -19,12 +19,12 @@ from hpc_assets.pipeline.subtypes.tables import SUBTYPE
 from hpc_assets.pipeline.subtypes.training_set import (
     SUBTYPE_TRAINING_SET,
     SUBTYPE_VARIANTS,
-    as_classes,
     trained_variants,
 )
 from hpc_assets.progress import progress
 from hpc_assets.subtypes.calls import score_tiles
 from hpc_assets.subtypes.forest import Forest, fit_forest
+from hpc_assets.subtypes.similarity import respelt
 
 SUBTYPE_FOREST = Table(
     "subtype_forest",
@@ -72,7 +72,7 @@ def read_forest(work: Work) -> Forest | None:
 def _fit(work: Work) -> tuple[pl.DataFrame, Forest] | None:
     ensembles, variant = Ensembles(work), trained_variants(work)[0]
     slides = work.read(SUBTYPE_TRAINING_SET).filter("is_calibration", cohort=work.cohort)
-    slides = slides.with_columns(subtype=as_classes(slides["label"], ensembles.classes))
+    slides = respelt(slides.rename({"label": "subtype"}), ensembles.classes, "subtype")
     slides = slides.filter(pl.col("subtype").is_in(ensembles.classes)).sort("pack")
     if lacking := [name for name in ensembles.classes if name not in slides["subtype"]]:
         message = (

@@ -19,9 +19,9 @@ from hpc_assets.pipeline.subtypes.ensemble import (
     ENSEMBLE_SETTINGS,
     MODELS,
     Ensembles,
-    subtype_reader,
 )
 from hpc_assets.pipeline.subtypes.overlays import tile_shards
+from hpc_assets.pipeline.subtypes.pixels import subtype_reader
 from hpc_assets.pipeline.subtypes.tables import (
     SUBTYPE,
     SUBTYPE_CALLS,

@@ -3,7 +3,6 @@
 import polars as pl
 
 from hpc_assets.errors import Problem, StudyError
-from hpc_assets.inputs.spelling import folded
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
@@ -142,13 +141,6 @@ def trained_variants(work: Work) -> list[Variant]:
 
 def class_names(work: Work) -> list[str]:
     return work.read(SUBTYPE_CLASSES).sort("position")["subtype"].to_list()
-
-
-def as_classes(labels: pl.Series, classes: list[str]) -> pl.Series:
-    """Another cohort's table may write `cms1` for `CMS1`."""
-    known = {folded(name): name for name in classes}
-    spelt = [None if label is None else known.get(folded(label), label) for label in labels]
-    return pl.Series(labels.name, spelt, pl.String)
 
 
 def _choose(work: Work, slides: pl.DataFrame) -> pl.DataFrame:

@@ -12,7 +12,7 @@ CLEAN = "Wnt up\thttp://x\tMYC\tAPC\nP53\tna\tBAX\n"
     "content",
     [
         CLEAN,
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         "Wnt up\t\tMYC,1.0\tAPC,0.5\t\nP53\t\tBAX\tBAX\t\n",
         '\ufeff# sets\r\n"Wnt up"\t\tMYC \tAPC\r\n\r\nP53\t\tBAX\t\t',
     ],

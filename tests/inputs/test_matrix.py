@@ -29,7 +29,7 @@ def told(profiles):
 SAVED_AS = {
     "patients in rows": BY_ROW,
     "patients in columns": BY_COLUMN,
-    "gzip": gzip.compress(BY_COLUMN.encode()),
+    "gzip": gzip.compress(BY_COLUMN.encode(), mtime=0),
     "decimal commas": BY_ROW.replace(",", ";").replace(".", ","),
     "r without a corner": '"007"\t"P2"\t"P3"\n"a"\t1.5\tNA\t5\n"b"\t-2\t4.25\t6\n',
     "r by row": BY_ROW.removeprefix("patient_id,"),
@@ -121,7 +121,7 @@ def test_a_mapping_settles_the_orientation_and_where_chooses_rows(table):
         ("id;a\n007;1.234\nP2;12\n", "row 2: '1.234' could be 1.234 or 1234"),
         ("id,a\n007,hot\nP2,cold\n", "has no numbers"),
         (BY_ROW.encode("utf-16"), "not UTF-8"),
-        (gzip.compress(BY_ROW.encode())[:-9], "cannot be read as a table"),
+        (gzip.compress(BY_ROW.encode(), mtime=0)[:-9], "cannot be read as a table"),
     ],
 )
 def test_a_doubtful_table_is_refused_by_name(table, content, message):

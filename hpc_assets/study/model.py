@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from hpc_assets.study.compute import Compute
 from hpc_assets.study.paths import StudyPath, from_study_folder
 from hpc_assets.study.presets import PRESETS
 from hpc_assets.study.settings import (
     Artefacts,
     Atlas,
     Biology,
-    Compute,
     Encoder,
     Folds,
     Maps,

@@ -187,14 +187,3 @@ class Maps(Section):
     """Tiles shown for each HPC and artefact cluster."""
     top_hpcs: int = Field(20, ge=1, le=60)
     """HPCs in each model's figures, by mean absolute SHAP value."""
-
-
-class Compute(Section):
-    workers: int | None = Field(None, ge=1, le=1024)
-    """Processes that read slides. By default, one for each available core."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    """`cpu`, `cuda`, `cuda:N`, or `auto` for CUDA when present."""
-    slide_time_limit_s: Positive = 1800
-    """A slide that takes longer than this, twice, is quarantined."""
-    checkpoint_seconds: float = Field(120, ge=0)
-    """Time between training checkpoints."""

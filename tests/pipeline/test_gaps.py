@@ -13,7 +13,7 @@ from hpc_assets.workers import Lost
 from tests.study_folder import StudyFolder
 
 
-def crash_on_all(work, label, function, jobs):
+def crash_on_all(work, label, function, jobs, slide_of):
     return [(job, Lost("it crashed")) for job in jobs]
 
 

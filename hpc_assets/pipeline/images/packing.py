@@ -14,12 +14,8 @@ from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.step import Work, settings_of
 from hpc_assets.lake.store import read_record
-from hpc_assets.pipeline.inputs.slide_files import (
-    STILL_CHANGING,
-    lost_reason,
-    map_slides,
-    read_slide_files,
-)
+from hpc_assets.pipeline.inputs.slide_files import STILL_CHANGING, lost_reason, read_slide_files
+from hpc_assets.pipeline.spreading import map_slides
 from hpc_assets.slides.files import stamp
 from hpc_assets.slides.header import BadSlideError
 from hpc_assets.slides.quality import blur_score, pen_score
@@ -94,7 +90,7 @@ def pack_each(work: Work, slides: pl.DataFrame, cuts: Sequence[Cut]) -> pl.DataF
         else:
             region = cut.region() if cut.region else None
             jobs.append(_Job(*located()[sha256], mpp, cut.settings, cut.overlap, region, pack))
-    for job, result in map_slides(work, "Tiling slides", _pack, jobs):
+    for job, result in map_slides(work, "Tiling slides", _pack, jobs, lambda job: job.path):
         if isinstance(result, Lost):
             result = Tiled(status="quarantined", reason=lost_reason(result))
         if result.status == "quarantined":

@@ -1,22 +1,18 @@
 """Each slide file's header and hash, read once for as long as the file is unchanged."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
-from typing import TypeVar
 
 from pydantic import BaseModel
 
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_record
-from hpc_assets.progress import progress
+from hpc_assets.pipeline.spreading import map_slides
 from hpc_assets.slides.files import content_hash, find_slides, stamp
 from hpc_assets.slides.header import BadSlideError, Header, read_header
-from hpc_assets.workers import Lost, map_isolated
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from hpc_assets.workers import Lost
 
 STILL_CHANGING = "The file changed while it was read. Run again once it is whole."
 
@@ -28,17 +24,6 @@ class SlideFile(BaseModel):
     fault: str | None = None
     lost_within_s: float | None = None
     """The time limit under which reading it crashed or hung."""
-
-
-def map_slides(
-    work: Work, label: str, function: Callable[[Item], Result], items: Sequence[Item]
-) -> Iterator[tuple[Item, Result | Lost]]:
-    compute = work.study.compute
-    # The affinity is what a batch scheduler or a container grants; macOS has none.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = compute.workers or cores or 1
-    results = map_isolated(function, items, workers, compute.slide_time_limit_s)
-    return progress(results, len(items), label)
 
 
 def lost_reason(lost: Lost) -> str:
@@ -66,7 +51,7 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
             files[path] = known
         else:
             unread.append((path, now))
-    for (path, now), result in map_slides(work, "Reading slides", _read, unread):
+    for (path, now), result in map_slides(work, "Reading slides", _read, unread, itemgetter(0)):
         if isinstance(result, Lost):
             result = SlideFile(stamp=now, fault=lost_reason(result), lost_within_s=limit)
         # Other faults are quick to find again, and a new OpenSlide may mend them.

@@ -13,12 +13,8 @@ from hpc_assets.inputs.outlines.shapes import BadOutlineError
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_record
-from hpc_assets.pipeline.inputs.slide_files import (
-    STILL_CHANGING,
-    lost_reason,
-    map_slides,
-    read_slide_files,
-)
+from hpc_assets.pipeline.inputs.slide_files import STILL_CHANGING, lost_reason, read_slide_files
+from hpc_assets.pipeline.spreading import map_slides
 from hpc_assets.slides.files import stamp
 from hpc_assets.slides.header import BadSlideError, open_slide
 from hpc_assets.workers import Lost
@@ -86,7 +82,7 @@ def trace_outlines(work: Work, sources: Mapping[str, Source]) -> dict[str, Trace
             jobs.append(_Job(slide_id, source, slide, names))
         else:
             traced[slide_id] = Traced(fault="Its slide has changed. Run again once it is whole.")
-    for job, result in map_slides(work, "Reading outlines", _trace, jobs):
+    for job, result in map_slides(work, "Reading outlines", _trace, jobs, lambda job: job.slide):
         if isinstance(result, Lost):
             found = Traced(fault=lost_reason(result), attempt=attempt(job.source))
         else:

@@ -9,7 +9,7 @@ import tifffile
 from hpc_assets.cli.check import check_inputs
 from hpc_assets.demo.slide_file import write_slide
 from hpc_assets.errors import StudyError
-from hpc_assets.pipeline.inputs import slide_files
+from hpc_assets.pipeline import spreading
 from hpc_assets.workers import Lost
 from tests.study_folder import StudyFolder
 
@@ -84,7 +84,7 @@ def jobs(monkeypatch):
         traced.extend(item.slide_id for item in items if hasattr(item, "slide_id"))
         return ((item, function(item)) for item in items)
 
-    monkeypatch.setattr(slide_files, "map_isolated", run)
+    monkeypatch.setattr(spreading, "map_isolated", run)
     return traced
 
 
@@ -143,7 +143,7 @@ def test_a_crash_stands_until_the_file_is_touched(copy, jobs, monkeypatch):
     (copy.folder / "drawn/off.geojson").write_text(square(50))
     with monkeypatch.context() as patch:
         patch.setattr(
-            slide_files, "map_isolated", lambda _, items, *__: ((i, Lost("it hung")) for i in items)
+            spreading, "map_isolated", lambda _, items, *__: ((i, Lost("it hung")) for i in items)
         )
         copy.run("outlines")
     copy.run("outlines")

@@ -23,3 +23,13 @@ def map_slides(
     compute = work.study.compute
     results = map_isolated(function, items, compute.worker_count, compute.slide_time_limit_s)
     return progress(results, len(items), label)
+
+
+def map_model(
+    work: Work,
+    load: Callable[[], Callable[[Item], Result]],
+    items: Sequence[Item],
+    uses_device: bool,
+) -> Iterator[Result]:
+    """Results as they finish, of a function that is slow to `load`."""
+    return map(load(), items)

@@ -1,8 +1,8 @@
 """The artefact decisions applied to every tile, for each cohort and for the training set."""
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -20,10 +20,7 @@ from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, CLU
 from hpc_assets.pipeline.hpcs.tile_sample import voter_of
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
-from hpc_assets.progress import progress
-
-if TYPE_CHECKING:
-    from hpc_assets.atlas.voting import Voter
+from hpc_assets.pipeline.sharding import rows_of_unchanged, slide_shards
 
 _VERSION = 1
 FILTER = (ARTEFACT_CLUSTERS, ARTEFACTS)
@@ -62,10 +59,12 @@ TRAINING_TILE_ARTEFACTS = TILE_ARTEFACTS.again(
 def tile_artefacts(work: Work) -> None:
     """Whether each tile is an artefact, by the vote of its K nearest tiles in the artefact pass."""
     flags = flag_slides(work, work.shards(EMBEDDINGS), work.read(SLIDE_TILING))
-    counts = []
-    for slide_id, shard in flags.items():
-        tiles, dropped = read_files([shard], pl.len(), pl.sum("is_artefact")).row(0)
-        counts.append((work.cohort, slide_id, tiles, dropped))
+    known = rows_of_unchanged(work, SLIDE_ARTEFACTS, flags)
+    counts = known.rows()
+    for slide_id in flags.keys() - set(known["slide_id"]):
+        found = read_files([flags[slide_id]], pl.len(), pl.sum("is_artefact"))
+        counts.append((work.cohort, slide_id, *found.row(0)))
+    for _, slide_id, tiles, dropped in sorted(counts):
         if dropped > tiles / 2:
             message = (
                 f"{dropped:,} of {tiles:,} tiles are artefacts. Check the scan's focus and ink."
@@ -92,24 +91,25 @@ def flag_slides(work: Work, embeddings: dict[str, Path], tiling: pl.DataFrame) -
         return {}
     dropped = work.read(ARTEFACTS).filter("is_dropped")["cluster"].to_list()
     recipe = digest(_VERSION, work.only(ARTEFACT_CLUSTERS).key, dropped)
-    load_filter, packs = cache(partial(_load_filter, work)), packs_by_slide(work, tiling)
+    packs = packs_by_slide(work, tiling)
+    return slide_shards(
+        work,
+        "Filtering slides",
+        TILE_ARTEFACTS,
+        {slide: digest(recipe, work.lake.shard_key(shard)) for slide, shard in embeddings.items()},
+        lambda slide_id: (embeddings[slide_id], packs[slide_id]),
+        partial(_load_filter, work.lake.root / str(work.only(ARTEFACT_CLUSTERS).model), dropped),
+    )
 
-    def flag(shard: Path, pack: Pack) -> pl.DataFrame:
-        (space, voter), (ids, z) = load_filter(), read_vectors(shard)
+
+def _load_filter(model: Path, dropped: list[int]) -> Callable[[tuple[Path, Pack]], pl.DataFrame]:
+    arrays = load(model.read_bytes())
+    space, voter = ArtefactSpace(*arrays["space"].tolist()), voter_of(arrays)
+
+    def flag(slide: tuple[Path, Pack]) -> pl.DataFrame:
+        embeddings, pack = slide
+        ids, z = read_vectors(embeddings)
         cluster = voter(space(z, tile_scores(pack, ids)))[0][:, 0]
         return ids.to_frame().with_columns(cluster=cluster, is_artefact=np.isin(cluster, dropped))
 
-    return {
-        slide_id: work.lake.shard(
-            TILE_ARTEFACTS,
-            digest(recipe, work.lake.shard_key(shard)),
-            {"cohort": work.cohort, "slide_id": slide_id},
-            partial(flag, shard, packs[slide_id]),
-        )
-        for slide_id, shard in progress(embeddings.items(), len(embeddings), "Filtering slides")
-    }
-
-
-def _load_filter(work: Work) -> tuple[ArtefactSpace, "Voter"]:
-    arrays = load(work.model(ARTEFACT_CLUSTERS))
-    return ArtefactSpace(*arrays["space"].tolist()), voter_of(arrays)
+    return flag

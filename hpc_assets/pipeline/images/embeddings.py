@@ -1,8 +1,8 @@
 """The encoder applied to each slide's tiles, for every cohort and for the training set."""
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -18,10 +18,8 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
-from hpc_assets.progress import progress
-
-if TYPE_CHECKING:
-    from hpc_assets.encoder.embedding import Embedder
+from hpc_assets.pipeline.sharding import slide_shards
+from hpc_assets.study.settings import Encoder, Tiling
 
 _VERSION = 1
 
@@ -67,14 +65,37 @@ def read_vectors(shard: Path) -> tuple[pl.Series, NDArray[np.float32]]:
 
 
 def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
-    recipe = digest(_VERSION, work.only(ENCODER).key, settings_of(work.study, STAIN_SETTINGS))
-    load = cache(partial(_load_embedder, work))
+    study, packs = work.study, packs_by_slide(work, tiling)
+    recipe = digest(_VERSION, work.only(ENCODER).key, settings_of(study, STAIN_SETTINGS))
+    weights = work.lake.root / str(work.only(ENCODER).model)
+    return slide_shards(
+        work,
+        "Embedding slides",
+        EMBEDDINGS,
+        {slide_id: digest(recipe, pack.key) for slide_id, pack in packs.items()},
+        lambda slide_id: (slide_id, packs[slide_id]),
+        partial(_load_encoder, weights, study.encoder, study.tiling, study.compute.device),
+        uses_device=True,
+    )
 
-    def embed(slide_id: str, pack: Pack) -> pl.DataFrame:
-        embedder, ids = load(), pack.index()["tile_id"]
-        tiles = TileReader([(pack, np.arange(len(ids)))], work.study.tiling, is_reread=False)
-        size = embedder.batch_size(work.study.tiling.tile_px)
-        pixels = tiles.in_order(size, f"Batches of {slide_id}")
+
+def _load_encoder(
+    weights: Path, settings: Encoder, tiling: Tiling, device: str
+) -> Callable[[tuple[str, Pack]], pl.DataFrame]:
+    from safetensors.torch import load
+
+    from hpc_assets.encoder.device import choose_device
+    from hpc_assets.encoder.embedding import Embedder
+    from hpc_assets.encoder.networks import build_network
+
+    network = build_network(settings.network, tiling.tile_px, settings.dimensions)
+    embedder = Embedder(network, load(weights.read_bytes()), choose_device(device))
+
+    def embed(slide: tuple[str, Pack]) -> pl.DataFrame:
+        slide_id, pack = slide
+        ids = pack.index()["tile_id"]
+        tiles = TileReader([(pack, np.arange(len(ids)))], tiling, is_reread=False)
+        pixels = tiles.in_order(embedder.batch_size(tiling.tile_px), f"Batches of {slide_id}")
         z = np.concatenate([embedder(batch) for batch in pixels])
         if not np.isfinite(z).all():
             raise StudyError(
@@ -83,25 +104,4 @@ def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
             )
         return pl.DataFrame({"tile_id": ids, "embedding": z})
 
-    packs = packs_by_slide(work, tiling)
-    return {
-        slide_id: work.lake.shard(
-            EMBEDDINGS,
-            digest(recipe, pack.key),
-            {"cohort": work.cohort, "slide_id": slide_id},
-            partial(embed, slide_id, pack),
-        )
-        for slide_id, pack in progress(packs.items(), len(packs), "Embedding slides")
-    }
-
-
-def _load_embedder(work: Work) -> "Embedder":
-    from safetensors.torch import load
-
-    from hpc_assets.encoder.device import choose_device
-    from hpc_assets.encoder.embedding import Embedder
-    from hpc_assets.encoder.networks import build_network
-
-    study = work.study
-    network = build_network(study.encoder.network, study.tiling.tile_px, study.encoder.dimensions)
-    return Embedder(network, load(work.model(ENCODER)), choose_device(study.compute.device))
+    return embed

@@ -1,6 +1,6 @@
 """Tissue tiles, for every cohort and for the training set. Both share one cache."""
 
-from functools import partial
+from collections.abc import Callable
 
 import polars as pl
 
@@ -12,6 +12,7 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION, pack_slides
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+from hpc_assets.pipeline.sharding import slide_shards
 from hpc_assets.slides.header import LEVEL_TOLERANCE
 
 PINNED_SLIDES_CHECK = {
@@ -132,15 +133,14 @@ def packs_by_slide(work: Work, tiling: pl.DataFrame) -> dict[str, Pack]:
 
 
 def _write(work: Work, tiling: pl.DataFrame, tiles_table: Table, tiling_table: Table) -> None:
-    shards = {
-        slide_id: work.lake.shard(
-            TILES, pack.key, {"cohort": work.cohort, "slide_id": slide_id}, partial(_rows, pack)
-        )
-        for slide_id, pack in packs_by_slide(work, tiling).items()
-    }
+    packs = packs_by_slide(work, tiling)
+    keys = {slide_id: pack.key for slide_id, pack in packs.items()}
+    shards = slide_shards(work, "Listing tiles", TILES, keys, packs.__getitem__, _load_lister)
     work.write_shards(tiles_table, shards)
     work.write(tiling_table, tiling)
 
 
-def _rows(pack: Pack) -> pl.DataFrame:
-    return pack.index().select("tile_id", "x", "y", "size", "background", "blur", "pen")
+def _load_lister() -> Callable[[Pack], pl.DataFrame]:
+    return lambda pack: pack.index().select(
+        "tile_id", "x", "y", "size", "background", "blur", "pen"
+    )

@@ -1,8 +1,10 @@
 """The trained classifiers, applied to each slide once."""
 
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -13,10 +15,14 @@ from hpc_assets.lake.files import digest
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.step import Work, settings_of
 from hpc_assets.lake.store import read_files
+from hpc_assets.pipeline.images.pixels import TileReader
+from hpc_assets.pipeline.sharding import slide_shards
+from hpc_assets.pipeline.subtypes.cutting import stored_tiling
 from hpc_assets.pipeline.subtypes.model import SUBTYPE_MODEL
-from hpc_assets.pipeline.subtypes.pixels import READER_SETTINGS, subtype_reader
+from hpc_assets.pipeline.subtypes.pixels import READER_SETTINGS
 from hpc_assets.pipeline.subtypes.tables import SUBTYPE_CLASSES, SUBTYPE_TILES
 from hpc_assets.pipeline.subtypes.training_set import class_names
+from hpc_assets.study.settings import Tiling
 
 if TYPE_CHECKING:
     import torch
@@ -32,49 +38,111 @@ class Ensembles:
     """A `fold` names the one model that left it out, and None all of a variant's models."""
 
     def __init__(self, work: Work) -> None:
-        self._work, self.classes = work, class_names(work)
-        self._loaded: dict[str, Classifier] = {}
+        self._work, self.classes, study = work, class_names(work), work.study
+        tiling = stored_tiling(study, study.subtyping.mpp)
+        self._new_members = partial(
+            _Members,
+            work.lake.root,
+            study.subtyping.network,
+            self.classes,
+            tiling,
+            study.compute.device,
+        )
+        self._members = self._new_members()
+        self._variant: str | None = None
 
-    @cached_property
+    @property
     def device(self) -> "torch.device":
-        from hpc_assets.encoder.device import choose_device
+        return self._members.device
 
-        return choose_device(self._work.study.compute.device)
+    def batch_size(self) -> int:
+        return self._members.batch_size()
+
+    def networks(self, variant: str, fold: str | None) -> list["Classifier"]:
+        # One variant at a time stays in memory.
+        if variant != self._variant:
+            self._variant, self._members = variant, self._new_members()
+        return self._members.networks(self._models(variant, fold)["file"].to_list())
+
+    def predict(
+        self, variant: str, slides: Iterable[tuple[str, str, str | None]]
+    ) -> dict[str, Path]:
+        """The rows of `subtype_tiles` for each slide id, with its pack and fold."""
+        given = {slide_id: (pack, fold) for slide_id, pack, fold in slides}
+
+        def source(slide_id: str) -> _Slide:
+            pack, fold = given[slide_id]
+            return _Slide(slide_id, pack, self._models(variant, fold)["file"].to_list())
+
+        recipes = {fold: self.key(variant, fold) for fold in {fold for _, fold in given.values()}}
+        keys = {id_: digest(recipes[fold], pack) for id_, (pack, fold) in given.items()}
+        label = f"Subtyping by {variant}"
+        return slide_shards(
+            self._work, label, SUBTYPE_TILES, keys, source, self._new_members, uses_device=True
+        )
 
     def key(self, variant: str, fold: str | None) -> str:
         settings = settings_of(self._work.study, ENSEMBLE_SETTINGS)
         hashes = self._models(variant, fold)["sha256"].to_list()
         return digest(PREDICTION_VERSION, hashes, self.classes, settings)
 
-    def networks(self, variant: str, fold: str | None) -> list["Classifier"]:
-        # One variant at a time stays in memory.
-        own = self._models(variant, None)["file"].to_list()
-        self._loaded = {file: network for file, network in self._loaded.items() if file in own}
-        files = self._models(variant, fold)["file"].to_list()
-        self._loaded |= {file: self._load(file) for file in files if file not in self._loaded}
-        return [self._loaded[file] for file in files]
+    def _models(self, variant: str, fold: str | None) -> pl.DataFrame:
+        models = self._work.read(SUBTYPE_MODEL).filter(variant=variant)
+        return models if fold is None else models.filter(fold=fold)
 
-    def predict(self, variant: str, fold: str | None, slide_id: str, pack_key: str) -> Path:
-        """The slide's rows of `subtype_tiles`."""
-        work = self._work
-        return work.lake.shard(
-            SUBTYPE_TILES,
-            digest(self.key(variant, fold), pack_key),
-            {"cohort": work.cohort, "slide_id": slide_id},
-            lambda: self._predict(self.networks(variant, fold), slide_id, pack_key),
-        )
+
+class _Slide(NamedTuple):
+    slide_id: str
+    pack: str
+    models: list[str]
+
+
+@dataclass
+class _Members:
+    """One variant's networks, each loaded when it is first needed."""
+
+    lake_root: Path
+    network: str
+    classes: list[str]
+    tiling: Tiling
+    device_name: str
+    _loaded: dict[str, "Classifier"] = field(default_factory=dict)
+
+    @cached_property
+    def device(self) -> "torch.device":
+        from hpc_assets.encoder.device import choose_device
+
+        return choose_device(self.device_name)
 
     def batch_size(self) -> int:
         from hpc_assets.encoder.device import inference_batch_size
 
-        settings = self._work.study.subtyping
         # A timm network enlarges small tiles to its own input size.
-        side = min(settings.tile_px, settings.stored_px) if settings.network == "small" else 299
+        side = self.tiling.tile_px if self.network == "small" else 299
         return inference_batch_size(self.device, side)
 
-    def _models(self, variant: str, fold: str | None) -> pl.DataFrame:
-        models = self._work.read(SUBTYPE_MODEL).filter(variant=variant)
-        return models if fold is None else models.filter(fold=fold)
+    def networks(self, files: list[str]) -> list["Classifier"]:
+        self._loaded |= {file: self._load(file) for file in files if file not in self._loaded}
+        return [self._loaded[file] for file in files]
+
+    def __call__(self, slide: _Slide) -> pl.DataFrame:
+        from hpc_assets.subtypes.prediction import probabilities
+
+        pack, networks = Pack(self.lake_root, slide.pack), self.networks(slide.models)
+        tiles = pack.index().select("tile_id", "x", "y", "size", "grid_row", "grid_column")
+        reader = TileReader([(pack, np.arange(tiles.height))], self.tiling, is_reread=False)
+        batches = reader.in_order(self.batch_size(), f"Batches of {slide.slide_id}")
+        found = np.concatenate([probabilities(networks, batch, self.device) for batch in batches])
+        if not np.isfinite(found).all():
+            raise StudyError(
+                f"The subtype model overflowed on slide {slide.slide_id}. Set compute.device to "
+                "cpu, or lower subtyping.learning_rate in study.yaml."
+            )
+        return tiles.with_columns(
+            subtype=pl.Series(self.classes).gather(found.argmax(axis=1)),
+            confidence=found.max(axis=1),
+            probabilities=found,
+        )
 
     def _load(self, file: str) -> "Classifier":
         import torch
@@ -83,29 +151,10 @@ class Ensembles:
         from hpc_assets.encoder.loop import part
         from hpc_assets.subtypes.networks import build_classifier
 
-        network = build_classifier(self._work.study.subtyping.network, len(self.classes))
-        network.load_state_dict(part(load_file(self._work.lake.root / file), "network.classifier."))
+        network = build_classifier(self.network, len(self.classes))
+        network.load_state_dict(part(load_file(self.lake_root / file), "network.classifier."))
         network.eval().requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         return network
-
-    def _predict(self, networks: list["Classifier"], slide_id: str, pack_key: str) -> pl.DataFrame:
-        from hpc_assets.subtypes.prediction import probabilities
-
-        pack = Pack(self._work.lake.root, pack_key)
-        tiles = pack.index().select("tile_id", "x", "y", "size", "grid_row", "grid_column")
-        reader = subtype_reader(self._work, [(pack, np.arange(tiles.height))])
-        batches = reader.in_order(self.batch_size(), f"Batches of {slide_id}")
-        found = np.concatenate([probabilities(networks, batch, self.device) for batch in batches])
-        if not np.isfinite(found).all():
-            raise StudyError(
-                f"The subtype model overflowed on slide {slide_id}. Set compute.device to cpu, or "
-                "lower subtyping.learning_rate in study.yaml."
-            )
-        return tiles.with_columns(
-            subtype=pl.Series(self.classes).gather(found.argmax(axis=1)),
-            confidence=found.max(axis=1),
-            probabilities=found,
-        )
 
 
 def read_probabilities(shard: Path) -> NDArray[np.float32]:

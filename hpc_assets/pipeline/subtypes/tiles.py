@@ -1,11 +1,14 @@
 """Every cohort's subtype tiles, and their classes."""
 
+from pathlib import Path
+
 import polars as pl
 
 from hpc_assets.errors import Problem
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.images.packing import VERSION
 from hpc_assets.pipeline.inputs.intake import SLIDES
+from hpc_assets.pipeline.sharding import rows_of_unchanged
 from hpc_assets.pipeline.subtypes import tables as t
 from hpc_assets.pipeline.subtypes.cutting import CUT_SETTINGS, cut_slides, is_subtyped
 from hpc_assets.pipeline.subtypes.ensemble import (
@@ -15,6 +18,7 @@ from hpc_assets.pipeline.subtypes.ensemble import (
     Ensembles,
     read_probabilities,
 )
+from hpc_assets.pipeline.subtypes.model import SUBTYPE_MODEL
 from hpc_assets.pipeline.subtypes.outlines import OUTLINES
 from hpc_assets.pipeline.subtypes.roles import ROLE_CHECK, ROLE_TABLES, slide_roles
 from hpc_assets.pipeline.subtypes.training_set import (
@@ -22,7 +26,6 @@ from hpc_assets.pipeline.subtypes.training_set import (
     trained_variants,
 )
 from hpc_assets.pipeline.subtypes.tumour_hpcs import TUMOUR_HPCS, hpc_tables
-from hpc_assets.progress import progress
 from hpc_assets.subtypes.calls import score_tiles
 
 
@@ -72,19 +75,34 @@ def subtype_tiles(work: Work) -> None:
     """Each tile's class, by the ensemble or, for a training patient, the model without them."""
     ensembles, patients, scores = Ensembles(work), slide_roles(work), []
     done = work.read(t.SUBTYPE_TILING).filter(status="done").join(patients, on="slide_id")
-    called, shards = [], {}
+    called, shards, further = [], {}, list[Path]()
     for position, variant in enumerate(trained_variants(work)):
         slides = done.filter(tile_mpp=variant.mpp).with_columns(variant=pl.lit(variant.name))
-        rows = slides["slide_id", "pack", "held_out_fold"].rows()
-        found = {
-            slide_id: ensembles.predict(variant.name, fold, slide_id, pack)
-            for slide_id, pack, fold in progress(rows, len(rows), f"Subtyping by {variant.name}")
-        }
-        for slide_id, shard in found.items():
-            by_class = zip(ensembles.classes, *score_tiles(read_probabilities(shard)), strict=True)
-            scores += [(work.cohort, variant.name, slide_id, *each) for each in by_class]
+        found = ensembles.predict(variant.name, slides["slide_id", "pack", "held_out_fold"].rows())
+        scores.append(_scores(work, variant.name, ensembles.classes, found))
         if position == 0:
             called, shards = [slides.select(t.SUBTYPE_SLIDES.schema.names())], found
+        else:
+            further += found.values()
     work.write_shards(t.SUBTYPE_TILES, shards)
     work.write_parts(t.SUBTYPE_SLIDES, called)
-    work.write(t.SUBTYPE_VARIANT_SCORES, t.SUBTYPE_VARIANT_SCORES.from_rows(scores))
+    work.write_parts(t.SUBTYPE_VARIANT_SCORES, scores)
+    work.name_files(t.SUBTYPE_VARIANT_SCORES, further)
+
+
+def _scores(work: Work, variant: str, classes: list[str], shards: dict[str, Path]) -> pl.DataFrame:
+    # Under other models, an old shard may have been another variant's.
+    known = rows_of_unchanged(
+        work, t.SUBTYPE_VARIANT_SCORES, shards if _has_same_models(work) else {}
+    )
+    known, rows = known.filter(variant=variant), []
+    for slide_id in shards.keys() - set(known["slide_id"]):
+        by_class = zip(classes, *score_tiles(read_probabilities(shards[slide_id])), strict=True)
+        rows += [(work.cohort, variant, slide_id, *each) for each in by_class]
+    return known.vstack(t.SUBTYPE_VARIANT_SCORES.from_rows(rows))
+
+
+def _has_same_models(work: Work) -> bool:
+    reads = work.previous.reads.values() if work.previous else []
+    before = {keys.get(SUBTYPE_MODEL.name) for keys in reads}
+    return all(stored.key in before for stored in work.inputs[SUBTYPE_MODEL])

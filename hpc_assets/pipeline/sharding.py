@@ -1,0 +1,82 @@
+"""Each slide's file of rows: finding those that exist, and computing the rest."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import polars as pl
+
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.step import Work
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.spreading import map_model
+from hpc_assets.progress import progress
+
+Source = TypeVar("Source")
+
+
+class _Shard(NamedTuple, Generic[Source]):
+    key: str
+    labels: dict[str, str]
+    source: Source
+
+
+def slide_shards(
+    work: Work,
+    label: str,
+    table: Table,
+    keys: Mapping[str, str],
+    source_of: Callable[[str], Source],
+    load: Callable[[], Callable[[Source], pl.DataFrame]],
+    uses_device: bool = False,
+) -> dict[str, Path]:
+    """The shard of each slide in `keys`.
+
+    `load` gives the function from a slide's source to its rows. It is called once in each process
+    that has a slide to compute, so it and the sources must be picklable.
+    """
+    lake, partition = work.lake, {"cohort": work.cohort}
+    if "fold" in table.schema:
+        partition["fold"] = work.fold
+    files, missing = {}, []
+    for slide_id, key in keys.items():
+        labels = partition | {"slide_id": slide_id}
+        files[slide_id] = file = f"{lake.root}/tables/{table.name}/{key}/{digest(labels)}.parquet"
+        if os.path.exists(file):
+            continue
+        if any(Path(file).parent.glob("*.parquet")):
+            lake.shard(table, key, labels, table.empty)
+        else:
+            missing.append(_Shard(key, labels, source_of(slide_id)))
+    if missing:
+        written = map_model(work, partial(_writer, lake.root, table, load), missing, uses_device)
+        list(progress(written, len(missing), label))
+    return {slide_id: Path(file) for slide_id, file in files.items()}
+
+
+def rows_of_unchanged(work: Work, summary: Table, shards: Mapping[str, Path]) -> pl.DataFrame:
+    """The previous commit's rows of `summary`, for the slides whose shard that commit had too."""
+    stored = work.previous.tables if work.previous else {}
+    root = f"{work.lake.root}/"
+    if summary.name not in stored or not os.path.exists(root + stored[summary.name].files[""]):
+        return summary.empty()
+    before = {
+        root + file for each in stored.values() for file in (*each.files.values(), *each.named)
+    }
+    unchanged = [slide_id for slide_id, shard in shards.items() if str(shard) in before]
+    rows = work.lake.read(summary, [stored[summary.name]])
+    return rows.filter(pl.col("slide_id").is_in(unchanged))
+
+
+def _writer(
+    root: Path, table: Table, load: Callable[[], Callable[[Source], pl.DataFrame]]
+) -> Callable[[_Shard[Source]], None]:
+    lake, rows_of = Lake(root), load()
+
+    def write(shard: _Shard[Source]) -> None:
+        lake.shard(table, shard.key, shard.labels, partial(rows_of, shard.source))
+
+    return write

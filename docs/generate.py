@@ -75,7 +75,7 @@ def tables_page() -> Iterator[str]:
 def _table(table: Table, notes: str) -> Iterator[str]:
     yield f"\n### {table.name}\n\n{table.description}{notes}\n"
     yield "| Column | Type | Meaning |\n| --- | --- | --- |"
-    for column in table.columns:
+    for column in (*table.columns, *table.added):
         name = f"**{column.name}**" if column.name in table.key else column.name
         kind = column.sql_type + " or null" * column.is_nullable
         yield f"| {name} | {kind} | {column.description} |"

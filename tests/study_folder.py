@@ -10,7 +10,7 @@ import yaml
 from hpc_assets.lake.build import build
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.opening import graph_of
 from hpc_assets.pipeline.steps import STEPS
 from hpc_assets.study.load import load_study
 
@@ -32,13 +32,14 @@ class StudyFolder:
         path = self.folder / name
         edit(pl.read_csv(path)).write_csv(path)
 
-    def open(self):
-        graph = Graph(load_study(self.path), self.steps)
-        return Lake(graph.study.lake), graph
+    def open(self, unattended=False):
+        whole = graph_of(load_study(self.path), unattended)
+        graph = Graph(whole.study, self.steps, whole.held, whole.settle_seconds)
+        return graph.open_lake(), graph
 
-    def run(self, *select, refit=False):
+    def run(self, *select, refit=False, unattended=False):
         """Returns the names of the assets that were computed."""
-        lake, graph = self.open()
+        lake, graph = self.open(unattended)
         addresses = [
             a for s in graph.with_upstream(select or graph.steps) for a in graph.addresses(s)
         ]

@@ -6,18 +6,16 @@ import shlex
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from hpc_assets.bundled import STUDY_TEMPLATE
+from hpc_assets.cli import erasure, export, insight
+from hpc_assets.cli.options import StudyOption, opened
 from hpc_assets.errors import StudyError
 from hpc_assets.progress import log
 from hpc_assets.study.load import load_study, study_path
-
-if TYPE_CHECKING:
-    from hpc_assets.lake.graph import Graph
-    from hpc_assets.lake.store import Lake
 
 app = typer.Typer(
     help="From H&E slides to phenotype clusters and survival scores. For research use only.",
@@ -26,10 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-StudyOption = Annotated[
-    Path | None,
-    typer.Option("--study", metavar="PATH", help="By default HPC_STUDY, then ./study.yaml."),
-]
+for commands in (insight.commands, export.commands, erasure.commands):
+    app.add_typer(commands)
 
 
 class Format(StrEnum):
@@ -65,7 +61,7 @@ def check(study: StudyOption = None) -> None:
     """Read all tables and slide headers, and list every problem."""
     from hpc_assets.cli.check import check_inputs
 
-    check_inputs(*_open(study))
+    check_inputs(*opened(study))
 
 
 @app.command()
@@ -77,20 +73,29 @@ def run(
     select: Annotated[
         list[str] | None, typer.Option(metavar="ASSET", help="Only this asset and what it needs.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would be redone, and why.")
+    ] = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="RELEASE", help="For the new release, in place of rN.")
+    ] = None,
+    allow_removal: Annotated[
+        bool, typer.Option("--allow-removal", help="Accept that many slides have left a cohort.")
+    ] = False,
 ) -> None:
     """Materialise all that is missing or out of date."""
-    lake, graph = _open(study)
-    steps = graph.with_upstream(select or graph.steps)
-    if refit and graph.steps["training_set"] not in steps:
-        raise StudyError("--refit pins training_set, which --select leaves out. Drop one of them.")
+    from hpc_assets.defs.running import Request, bring_up_to_date, prepare
 
-    from hpc_assets.cli.summary import print_run
-    from hpc_assets.defs.instance import open_instance
-    from hpc_assets.defs.walk import walk
+    request = Request(select or (), refit, allow_removal=allow_removal, name=name)
+    if dry_run:
+        from hpc_assets.cli.plan import print_plan
 
-    with open_instance(lake) as instance:
-        computed = walk(instance, lake, graph, steps, refit)
-    print_run(lake, graph, steps, computed)
+        graph, steps = prepare(load_study(study_path(study)), request)
+        print_plan(graph.open_lake(), graph, steps, refit)
+    else:
+        from hpc_assets.cli.summary import print_run
+
+        print_run(*bring_up_to_date(study, request))
 
 
 @app.command()
@@ -102,7 +107,7 @@ def ui(
     from hpc_assets.pipeline.report import PAGE
     from hpc_assets.report.server import REPORT_URL, serve_beside
 
-    lake, _ = _open(study)
+    lake, _ = opened(study)
     open_instance(lake).dispose()
     home = dagster_home(lake)
     os.environ.update(
@@ -132,7 +137,7 @@ def sql(
     if query is None:
         list_ready_queries()
     else:
-        print_query(*_open(study), query, output.value, assignments or ())
+        print_query(*opened(study), query, output.value, assignments or ())
 
 
 @app.command()
@@ -147,16 +152,7 @@ def overlay(
     """Draw a slide with colour for subtype and opacity for confidence."""
     from hpc_assets.cli.overlay import write_overlay
 
-    write_overlay(*_open(study), slide_id, cohort, out)
-
-
-def _open(study: Path | None) -> tuple["Lake", "Graph"]:
-    from hpc_assets.lake.graph import Graph
-    from hpc_assets.lake.store import Lake
-    from hpc_assets.pipeline.steps import STEPS
-
-    graph = Graph(load_study(study_path(study)), STEPS)
-    return Lake(graph.study.lake), graph
+    write_overlay(*opened(study), slide_id, cohort, out)
 
 
 def main() -> None:

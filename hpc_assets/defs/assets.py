@@ -45,8 +45,8 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
     def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
         refit = context.run.tags.get(REFIT_TAG) == "true"
         with reporting_to(context.log):
-            lake = Lake(study.lake)
-            built = build(lake, graph, address_of(step, context), refit)
+            lake = graph.open_lake()
+            built = build(lake, graph, address_of(step, context), refit, context.run.run_id)
             # New slides show as pending at once. Otherwise a walk publishes after many steps.
             if WALK_TAG not in context.run.tags or (step.name == "slides" and built.is_new):
                 publish(lake, graph)

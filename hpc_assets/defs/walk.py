@@ -66,6 +66,7 @@ def _due(
     for position, address in enumerate(addresses):
         step = graph.steps[address.asset]
         must_run = step.always_runs or (refit and step.runs_on_refit)
+        must_run &= str(address) not in lake.held
         commit = None if must_run else snapshot.current(address)
         if commit is None or _recorded_lineage(instance, address) != lineage(lake, graph, commit):
             return addresses[position:]

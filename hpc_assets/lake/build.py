@@ -72,6 +72,8 @@ class Snapshot:
 
     def _look_up(self, address: Address) -> Commit | None:
         step, head = self._graph.steps[address.asset], self._lake.head(address)
+        if str(address) in self._lake.held:
+            return head if head and self._lake.is_intact(head) else None
         is_current = (
             head is not None
             and head.version == step.version
@@ -83,13 +85,17 @@ class Snapshot:
         return head if is_current else None
 
 
-def build(lake: Lake, graph: Graph, address: Address, refit: bool = False) -> Built:
+def build(
+    lake: Lake, graph: Graph, address: Address, refit: bool = False, run_id: str | None = None
+) -> Built:
     """Bring one partition up to date. Nothing is committed unless the whole step succeeds.
 
     The catalog shows it after the next `publish`.
     """
-    with lake.lock(graph.steps[address.asset].lock or str(address)):
-        return _reuse_or_compute(lake, graph, address, refit)
+    if held := _held(lake, graph, address):
+        return Built(held, is_new=False)
+    with lake.in_use(), lake.lock(graph.steps[address.asset].lock or str(address)):
+        return _reuse_or_compute(lake, graph, address, refit, run_id)
 
 
 def rehearse(lake: Lake, graph: Graph, address: Address) -> dict[str, list[Problem]]:
@@ -103,7 +109,27 @@ def rehearse(lake: Lake, graph: Graph, address: Address) -> dict[str, list[Probl
     return work.problems
 
 
-def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -> Built:
+def _held(lake: Lake, graph: Graph, address: Address) -> Commit | None:
+    """The held release's commit. A step that only sums up its models may be new to it."""
+    step, commit = graph.steps[address.asset], lake.held.get(str(address))
+    if graph.held is None or not step.is_fit:
+        return None
+    if commit is None and (step.models or step.always_runs or step.runs_on_refit):
+        raise StudyError(
+            f"Release {graph.held.name} lacks {address}, since its run ended before that. Finish "
+            "it with `hpc run`, without a `release` in study.yaml, or hold another release."
+        )
+    if commit and not lake.is_intact(commit):
+        raise StudyError(
+            f"Files of {address} in release {graph.held.name} are gone from {lake.root}. Restore "
+            "them from a backup, or fit them again: `hpc run`, without a `release` in study.yaml."
+        )
+    return commit
+
+
+def _reuse_or_compute(
+    lake: Lake, graph: Graph, address: Address, refit: bool, run_id: str | None
+) -> Built:
     step, snapshot = graph.steps[address.asset], Snapshot(lake, graph)
     if stale := snapshot.first_stale_source(address):
         raise StaleInputError(
@@ -124,7 +150,9 @@ def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -
     was_intact = head is not None and lake.is_intact(head)
     scratch = lake.root / "scratch" / key
     inputs, upstream = snapshot.inputs(address), snapshot.upstream(address)
-    work = Work(graph.study, lake, address, inputs, head, scratch, refit, upstream)
+    work = Work(
+        graph.study, lake, address, inputs, head, scratch, refit, upstream, graph.settle_seconds
+    )
     if not step.always_runs:
         log.info(f"Computing {address}")
     step.run(work)
@@ -138,6 +166,7 @@ def _reuse_or_compute(lake: Lake, graph: Graph, address: Address, refit: bool) -
         problems=work.problems,
         facts=work.facts,
         committed_at=datetime.now(UTC),
+        run_id=run_id,
     )
     if head and was_intact and head.has_result_of(commit):
         return Built(head, is_new=False)

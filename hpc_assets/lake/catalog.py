@@ -1,7 +1,8 @@
 """`catalog.duckdb`: views over explicit file lists, built aside and renamed into place."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
@@ -13,10 +14,11 @@ from hpc_assets.lake.duck import connect, quote, select_files
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.generation import next_generation
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.records import records
+from hpc_assets.lake.records import RELEASES, records, release_records
+from hpc_assets.lake.releases import RELEASE, all_releases, record_release
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step
-from hpc_assets.lake.store import Lake, read_files, read_record
+from hpc_assets.lake.store import Lake, read_files, read_manifest
 
 # So that DuckDB 1.x clients can open the file.
 _STORAGE_VERSION = "v1.0.0"
@@ -26,17 +28,27 @@ class Published(BaseModel):
     root: str = ""
     tables: list[str] = []
     fingerprint: str = ""
+    release: str | None = None
     commits: dict[str, Commit] = {}
 
 
+class Generation(BaseModel):
+    """A catalog that was published, and that an analyst may still have open."""
+
+    published_at: datetime
+    manifests: list[str]
+    """Of the commits whose files it names. Paths are relative to the lake."""
+
+
 def published(lake: Lake) -> Published:
-    return read_record(lake.root / "published.json", Published) or Published()
+    return read_manifest(lake.root / "published.json", Published) or Published()
 
 
 def is_served(lake: Lake, graph: Graph) -> bool:
     """False once the lake has moved, or this version has tables that its catalog lacks."""
     last = published(lake)
-    return lake.catalog.exists() and (last.root, last.tables) == (str(lake.root), _names(graph))
+    is_ours = (last.root, last.tables) == (str(lake.root), _names(graph))
+    return is_ours and _is_in_place(lake, last.fingerprint)
 
 
 def is_in_final(step: Step, table: Table) -> bool:
@@ -44,26 +56,52 @@ def is_in_final(step: Step, table: Table) -> bool:
 
 
 def publish(lake: Lake, graph: Graph) -> None:
-    with lake.lock("catalog"):
+    with lake.in_use(), lake.lock("catalog"):
         last = published(lake)
         latest = filter(None, map(lake.head, graph.all_addresses()))
         heads = {str(commit.address): commit for commit in latest}
         served = next_generation(heads, last.commits)
-        statements = list(_views(lake, graph, served, heads))
-        frames = records(served, heads)
+        release = record_release(lake, graph, served)
+        name = release.name if release else None
+        statements = list(_views(lake, graph, served, heads, name))
+        frames = records(served, heads) | {RELEASES: release_records(all_releases(lake), name)}
         fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
         _lay_out(lake, _documents(served), _documents(last.commits))
-        if fingerprint == last.fingerprint and lake.catalog.exists():
+        if fingerprint == last.fingerprint and _is_in_place(lake, fingerprint):
             return
 
         content = _database(lake.catalog.name, statements, frames)
+        _record_generation(lake, [*served.values(), *heads.values()])
+        record = Published(
+            root=str(lake.root),
+            tables=_names(graph),
+            fingerprint=fingerprint,
+            release=name,
+            commits=served,
+        )
+        # The two files cannot change as one, so a third says when both have.
+        _seal(lake).unlink(missing_ok=True)
+        write_atomically(lake.root / "published.json", record.model_dump_json())
         # A client's log of writes to the old file must not be replayed onto the new one.
         Path(f"{lake.catalog}.wal").unlink(missing_ok=True)
         write_atomically(lake.catalog, content)
-        record = Published(
-            root=str(lake.root), tables=_names(graph), fingerprint=fingerprint, commits=served
-        )
-        write_atomically(lake.root / "published.json", record.model_dump_json())
+        write_atomically(_seal(lake), fingerprint)
+
+
+def _seal(lake: Lake) -> Path:
+    return lake.root / "catalogs" / "sealed"
+
+
+def _is_in_place(lake: Lake, fingerprint: str) -> bool:
+    seal = _seal(lake)
+    return lake.catalog.exists() and seal.exists() and seal.read_text() == fingerprint
+
+
+def _record_generation(lake: Lake, commits: Iterable[Commit]) -> None:
+    paths = {lake.manifest_path(commit).relative_to(lake.root).as_posix() for commit in commits}
+    record = Generation(published_at=datetime.now(UTC), manifests=sorted(paths))
+    name = f"{record.published_at:%Y%m%dT%H%M%S%f}.json"
+    write_atomically(lake.root / "catalogs" / name, record.model_dump_json())
 
 
 def _names(graph: Graph) -> list[str]:
@@ -100,10 +138,19 @@ def _database(name: str, views: list[str], frames: Mapping[Table, pl.DataFrame])
 
 
 def _views(
-    lake: Lake, graph: Graph, served: Mapping[str, Commit], heads: Mapping[str, Commit]
+    lake: Lake,
+    graph: Graph,
+    served: Mapping[str, Commit],
+    heads: Mapping[str, Commit],
+    release: str | None,
 ) -> Iterator[str]:
     def select(table: Table, commits: Mapping[str, Commit], fold: str | None = None) -> str:
-        return select_files(table, lake.paths(_parts(table.name, commits, fold)))
+        query = select_files(table, lake.paths(_parts(table.name, commits, fold)))
+        if RELEASE not in table.added:
+            return query
+        return (
+            f"SELECT *, {quote(release) if release else 'NULL'}::VARCHAR AS release FROM ({query})"
+        )
 
     yield from ("CREATE SCHEMA final", "CREATE SCHEMA internal")
     resolution = _chosen_resolution(lake, served)
@@ -113,13 +160,20 @@ def _views(
         query = select(table, served)
         if table.name in custom:
             yield f"CREATE VIEW internal.served_{table.name} AS {query}"
-            yield f"CREATE VIEW internal.latest_{table.name} AS {select(table, heads)}"
             query = custom[table.name].read_text(encoding="utf-8")
+            if (latest := f"internal.latest_{table.name}") in query:
+                yield f"CREATE VIEW {latest} AS {select(table, heads)}"
         yield f"CREATE VIEW {table.name} AS\n{query}"
         yield from _comments("VIEW", table.name, table)
         if is_in_final(step, table):
+            # Other folds' files are left out, so that they need not be opened.
+            rows = (
+                f"FROM main.{table.name} WHERE fold = 'all'"
+                if table.name in custom
+                else select(table, served, "all")
+            )
             cut = f" WHERE resolution = {resolution}" if "resolution" in table.schema else ""
-            yield f"CREATE VIEW final.{table.name} AS FROM ({select(table, served, 'all')}){cut}"
+            yield f"CREATE VIEW final.{table.name} AS FROM ({rows}){cut}"
             yield from _comments("VIEW", f"final.{table.name}", table)
 
 
@@ -139,5 +193,5 @@ def _chosen_resolution(lake: Lake, served: Mapping[str, Commit]) -> str:
 
 def _comments(kind: str, name: str, table: Table) -> Iterator[str]:
     yield f"COMMENT ON {kind} {name} IS {quote(table.description)}"
-    for column in table.columns:
+    for column in (*table.columns, *table.added):
         yield f'COMMENT ON COLUMN {name}."{column.name}" IS {quote(column.description)}'

@@ -53,13 +53,16 @@ class Commit(BaseModel, frozen=True):
     problems: dict[str, list[Problem]]
     facts: dict[str, Fact]
     committed_at: datetime
+    run_id: str | None = None
+    """The Dagster run that computed it."""
 
     @property
     def data_version(self) -> str:
         return digest({name: stored.key for name, stored in self.tables.items()})
 
     def has_result_of(self, other: "Commit") -> bool:
-        return self == other.model_copy(update={"committed_at": self.committed_at})
+        origin = {"committed_at": self.committed_at, "run_id": self.run_id}
+        return self == other.model_copy(update=origin)
 
     def key_of(self, name: str) -> str | None:
         if name == NOTES:

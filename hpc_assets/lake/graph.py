@@ -7,18 +7,30 @@ from itertools import product
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import Address
+from hpc_assets.lake.releases import Release
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step
+from hpc_assets.lake.store import Lake
 from hpc_assets.study.model import Study
 
 
 class Graph:
-    def __init__(self, study: Study, steps: Sequence[Step]) -> None:
-        """`steps` are in an order in which they can run."""
-        self.study = study
+    def __init__(
+        self,
+        study: Study,
+        steps: Sequence[Step],
+        held: Release | None = None,
+        settle_seconds: float = 0,
+    ) -> None:
+        """`steps` are in an order in which they can run. A `held` release stands for the fits."""
+        self.study, self.held, self.settle_seconds = study, held, settle_seconds
+        self.next_release: str | None = None
         self.steps = {step.name: step.in_study(study) for step in steps}
         self.writer = {table: step for step in self.steps.values() for table in step.writes}
         self.sources = cache(lambda address: tuple(self._sources(address)))
+
+    def open_lake(self) -> Lake:
+        return Lake(self.study.lake, self.held.commits if self.held else None)
 
     def addresses(self, step: Step) -> list[Address]:
         cohorts = list(self.study.cohorts) if "cohort" in step.partitioned_by else [None]

@@ -1,11 +1,12 @@
-"""The catalog's tables about the lake itself: its commits and their problems."""
+"""The catalog's tables about the lake itself: its commits, their problems, and its releases."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import polars as pl
 
 from hpc_assets.lake.commit import Commit
+from hpc_assets.lake.releases import Release
 from hpc_assets.lake.schema import Column, Table
 
 _ADDRESS = (
@@ -24,6 +25,7 @@ COMMITS = Table(
         Column("writes", "VARCHAR", "Content keys of the tables written, as JSON."),
         Column("committed_at", "VARCHAR", "When it was computed, in ISO 8601."),
         Column("is_latest", "BOOLEAN", "False while a newer commit waits for later assets."),
+        Column("run_id", "VARCHAR", "The Dagster run that computed it, if one did.", True),
     ),
     key=("asset", "cohort", "fold"),
 )
@@ -38,7 +40,21 @@ PROBLEMS = Table(
     ),
     key=("asset", "cohort", "fold", "check_name", "subject", "message"),
 )
-RECORD_TABLES = (COMMITS, PROBLEMS)
+RELEASES = Table(
+    "releases",
+    "Every set of models that scores have been served from.",
+    (
+        Column("release", "VARCHAR", "Its name."),
+        Column("created_at", "VARCHAR", "When it was first served, in ISO 8601."),
+        Column("is_served", "BOOLEAN", "The catalog's scores come from it."),
+        Column("is_kept", "BOOLEAN", "Its files are in the lake, so a study can go back to it."),
+        Column("clustering", "VARCHAR", "Releases that share this have the same HPCs.", True),
+        Column("models", "VARCHAR", "Content keys of its models, as JSON."),
+        Column("settings", "VARCHAR", "The settings that it pins, as JSON."),
+    ),
+    key=("release",),
+)
+RECORD_TABLES = (COMMITS, PROBLEMS, RELEASES)
 
 
 def records(served: Mapping[str, Commit], heads: Mapping[str, Commit]) -> dict[Table, pl.DataFrame]:
@@ -51,6 +67,7 @@ def records(served: Mapping[str, Commit], heads: Mapping[str, Commit]) -> dict[T
             json.dumps({name: stored.key for name, stored in commit.tables.items()}),
             commit.committed_at.isoformat(timespec="seconds"),
             heads.get(address) == commit,
+            commit.run_id,
         )
         for address, commit in served.items()
     ]
@@ -64,3 +81,19 @@ def records(served: Mapping[str, Commit], heads: Mapping[str, Commit]) -> dict[T
         COMMITS: COMMITS.from_rows(commits),
         PROBLEMS: PROBLEMS.from_rows(problems),
     }
+
+
+def release_records(releases: Sequence[Release], served: str | None) -> pl.DataFrame:
+    rows = [
+        (
+            release.name,
+            release.created_at.isoformat(timespec="seconds"),
+            release.name == served,
+            bool(release.commits),
+            release.clustering,
+            json.dumps(release.models),
+            json.dumps(release.settings),
+        )
+        for release in releases
+    ]
+    return RELEASES.from_rows(rows)

@@ -42,6 +42,8 @@ class Table:
     columns: tuple[Column, ...]
     key: tuple[str, ...]
     """Columns that together identify a row."""
+    added: tuple[Column, ...] = ()
+    """Columns that the catalog's view adds to those in the files."""
 
     @property
     def schema(self) -> pl.Schema:
@@ -49,7 +51,7 @@ class Table:
 
     def again(self, name: str, description: str) -> "Table":
         """The same columns, for the fit chain's counterpart of a table."""
-        return replace(self, name=name, description=description)
+        return replace(self, name=name, description=description, added=())
 
     def empty(self) -> pl.DataFrame:
         return pl.DataFrame(schema=self.schema)

@@ -38,6 +38,8 @@ class Work:
     refit: bool
     upstream: Sequence[Commit] = ()
     """Every commit above this one, for a step that `reads_notes`."""
+    settle_seconds: float = 0
+    """A file that changed more recently may still be being copied."""
     tables: dict[str, Stored] = field(default_factory=dict)
     problems: dict[str, list[Problem]] = field(default_factory=dict)
     facts: dict[str, Fact] = field(default_factory=dict)
@@ -110,6 +112,8 @@ class Step:
     group: str
     writes: tuple[Table, ...]
     """The first is named like the asset."""
+    models: tuple[Table, ...] = ()
+    """Those of `writes` that are fitted. When one changes, there is a new release."""
     reads: tuple[Table, ...] = ()
     also_reads: Callable[[Study], tuple[Table, ...]] = field(default=lambda _: (), repr=False)
     """Tables that only some studies need, so that the others do not wait for them."""
@@ -155,6 +159,11 @@ class Step:
     @property
     def name(self) -> str:
         return self.writes[0].name
+
+    @property
+    def is_fit(self) -> bool:
+        """It belongs to the fit chain, which a release holds still."""
+        return self.group == "fit"
 
     @property
     def description(self) -> str:

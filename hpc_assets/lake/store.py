@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import polars as pl
-from filelock import FileLock, Timeout
+from filelock import FileLock, ReadWriteLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from hpc_assets.errors import StudyError
@@ -21,6 +21,9 @@ from hpc_assets.progress import log
 FORMAT_VERSION = 1
 
 Record = TypeVar("Record", bound=BaseModel)
+
+_parsed: dict[Path, tuple[object, Any]] = {}
+_owned: set[Path] = set()
 
 
 def read_files(
@@ -51,13 +54,27 @@ def read_record(path: Path, kind: type[Record]) -> Record | None:
         raise StudyError(f"{path} is damaged. Restore it from a backup, or delete it.") from error
 
 
+def read_manifest(path: Path, kind: type[Record]) -> Record | None:
+    """For large records that are read often. Each is parsed once, until its file is replaced."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
+    known, record = _parsed.get(path, (None, None))
+    if known != stamp:
+        _parsed[path] = stamp, (record := read_record(path, kind))
+    return record
+
+
 class _Format(BaseModel):
     format_version: int
 
 
 class Lake:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, held: Mapping[str, Commit] | None = None) -> None:
+        """`held` commits, by address, stand in for the heads."""
+        self.root, self.held = root, held or {}
         self.catalog = root / "catalog.duckdb"
         found = read_record(root / "lake.json", _Format)
         if found is None:
@@ -80,6 +97,35 @@ class Lake:
         try:
             yield
         finally:
+            lock.release()
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with FileLock(self.root / "locks" / f"{name}.lock", blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def in_use(self, exclusive: bool = False) -> Iterator[None]:
+        """Shared by all that write. Whatever deletes needs the lake to itself."""
+        if self.root in _owned:
+            yield
+            return
+        (self.root / "locks").mkdir(exist_ok=True)
+        lock = ReadWriteLock(self.root / "locks" / "lake.db", is_singleton=not exclusive)
+        acquire = lock.acquire_write if exclusive else lock.acquire_read
+        try:
+            acquire(timeout=5)
+        except Timeout:
+            log.info("Waiting for another command that is using the lake")
+            acquire()
+        if exclusive:
+            _owned.add(self.root)
+        try:
+            yield
+        finally:
+            _owned.discard(self.root)
             lock.release()
 
     def put(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> Stored:
@@ -136,8 +182,9 @@ class Lake:
         return read_files(paths) if paths else table.empty()
 
     def is_intact(self, commit: Commit) -> bool:
+        root = str(self.root)
         return all(
-            os.path.exists(f"{self.root}/{file}")
+            os.path.exists(os.path.join(root, file))
             for stored in commit.tables.values()
             for file in (
                 *stored.files.values(),
@@ -150,7 +197,7 @@ class Lake:
 
     def head(self, address: Address) -> Commit | None:
         """The partition's latest commit."""
-        return read_record(self._head_path(address), Commit)
+        return self.held.get(str(address)) or read_manifest(self._head_path(address), Commit)
 
     def earlier(self, address: Address, key: str) -> Commit | None:
         """The last commit with this key. A step that looks outside the lake may have many."""
@@ -159,9 +206,11 @@ class Lake:
 
     def commit(self, commit: Commit) -> None:
         manifest = commit.model_dump_json(indent=1)
-        history = self._history(commit.address, commit.key)
-        write_atomically(history / f"{commit.data_version}.json", manifest)
+        write_atomically(self.manifest_path(commit), manifest)
         write_atomically(self._head_path(commit.address), manifest)
+
+    def manifest_path(self, commit: Commit) -> Path:
+        return self._history(commit.address, commit.key) / f"{commit.data_version}.json"
 
     def _head_path(self, address: Address) -> Path:
         return self.root / "heads" / f"{address}.json"

@@ -29,6 +29,7 @@ from hpc_assets.pipeline.models.explanation import shap_values
 from hpc_assets.pipeline.models.further_models import arm_models, baseline_models
 from hpc_assets.pipeline.models.nested import nested_scores
 from hpc_assets.pipeline.models.risk import risk_scores
+from hpc_assets.pipeline.models.thresholds import risk_thresholds
 from hpc_assets.pipeline.report import report
 from hpc_assets.pipeline.statistics.biology import gsea_results, immune_correlations
 from hpc_assets.pipeline.statistics.evaluation import evaluation
@@ -99,6 +100,7 @@ STEPS = (
     hpc_stability,
     hpc_ownership,
     cox_model,
+    risk_thresholds,
     tile_hpcs,
     hpc_compositions,
     risk_scores,

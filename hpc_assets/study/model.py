@@ -21,7 +21,9 @@ from hpc_assets.study.settings import (
     Tiling,
 )
 from hpc_assets.study.subtyping import CohortPlan, CohortSubtyping, Subtyping, plan_cohort
+from hpc_assets.study.watch import Watch
 
+RELEASE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 # Dagster reserves | , [ ] and ... in partition keys, and the name is also part of file names.
 CohortName = Annotated[str, Field(pattern=r"^\w(\.?[\w -])*\.?$", max_length=64)]
 
@@ -91,6 +93,13 @@ class Study(Section):
     """A GMT file, or the name of an Enrichr library, which is downloaded once."""
     artefact_reviews: TableSource | None = None
     """Table of people's decisions to keep or drop artefact clusters. A refit applies it."""
+    release: str | Path | None = None
+    """Score with this release and fit nothing: one of the lake's by name, or a bundle's file."""
+    schedule: str | None = None
+    """A cron expression, such as `0 2 * * 1`. While `hpc ui` runs, new slides are scored then."""
+    timezone: str = "UTC"
+    """The schedule's time zone, such as `Europe/London`."""
+    watch: Watch = Watch()
     tiling: Tiling = Tiling()
     encoder: Encoder = Encoder()
     folds: Folds = Folds()
@@ -120,9 +129,9 @@ class Study(Section):
     def _one_spelling(cls, path: Path) -> Path:
         return path.resolve()
 
-    @field_validator("gene_sets")
+    @field_validator("gene_sets", "release")
     @classmethod
-    def _file_or_library(cls, given: str | Path | None, info: ValidationInfo) -> str | Path | None:
+    def _file_or_name(cls, given: str | Path | None, info: ValidationInfo) -> str | Path | None:
         """Only a bare word that names no file stays text, and may be sent out as a library."""
         if given is None:
             return None

@@ -73,11 +73,12 @@ def score_fold(
         alphas,
     )
     log_hazard = chosen.model.log_hazard(candidates[chosen.resolution][is_held_out])
-    return chosen, with_risk(patients.filter(is_held_out), log_hazard, chosen.training)
+    threshold = float(np.median(chosen.training["log_hazard"]))
+    return chosen, with_risk(patients.filter(is_held_out), log_hazard, threshold)
 
 
-def with_risk(patients: pl.DataFrame, log_hazard: Floats, training: pl.DataFrame) -> pl.DataFrame:
-    is_high = log_hazard > np.median(training["log_hazard"])
+def with_risk(patients: pl.DataFrame, log_hazard: Floats, threshold: float) -> pl.DataFrame:
+    is_high = log_hazard > threshold
     groups = pl.Series(np.where(is_high, "high", "low").tolist(), dtype=pl.String)
     return patients.with_columns(log_hazard=log_hazard, risk_group=groups)
 

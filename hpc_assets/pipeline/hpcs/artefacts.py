@@ -103,6 +103,7 @@ def artefact_reviews(work: Work) -> None:
 @Step(
     group="fit",
     writes=(ARTEFACT_CLUSTERS, ARTEFACT_SAMPLE),
+    models=(ARTEFACT_CLUSTERS,),
     reads=(TRAINING_EMBEDDINGS, TRAINING_TILING, TRAINING_SET, FOLDS),
     settings=(
         "artefacts.enabled",
@@ -146,6 +147,7 @@ def artefact_clusters(work: Work) -> None:
 @Step(
     group="fit",
     writes=(ARTEFACTS, ARTEFACT_GALLERY),
+    models=(ARTEFACTS,),
     reads=(ARTEFACT_CLUSTERS, ARTEFACT_SAMPLE, ARTEFACT_REVIEWS),
     settings=(
         "artefacts.blur",

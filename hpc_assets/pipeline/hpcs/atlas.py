@@ -1,6 +1,7 @@
 """Leiden clusters of sampled training tiles, and every tile's HPC by their vote."""
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from hpc_assets.pipeline.hpcs.tile_sample import (
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
-from hpc_assets.progress import progress
+from hpc_assets.pipeline.sharding import slide_shards
 
 Labels = NDArray[np.int32]
 
@@ -81,6 +82,7 @@ TILE_HPCS = Table(
 @Step(
     group="fit",
     writes=(ATLAS, ATLAS_TILES, ATLAS_EDGES),
+    models=(ATLAS,),
     reads=(TRAINING_EMBEDDINGS, TRAINING_TILE_ARTEFACTS, TRAINING_SET, FOLDS),
     partitioned_by=("fold",),
     settings=("atlas.tiles", "atlas.neighbours", "atlas.resolutions", "atlas.iterations", "seed"),
@@ -142,11 +144,30 @@ def label_slides(
     resolutions = work.read(ATLAS)["resolution"].unique().sort().to_numpy()
     if not len(resolutions):
         return {}
-    load_voter = cache(lambda: voter_of(load(work.model(ATLAS))))
+    atlas = work.only(ATLAS)
+    # A slide's flags follow from its embeddings, so their key stands for both.
+    keys = {
+        slide_id: digest(VOTE_VERSION, atlas.key, work.lake.shard_key(shard))
+        for slide_id, shard in (embeddings | flags).items()
+    }
+    return slide_shards(
+        work,
+        "Labelling slides",
+        TILE_HPCS,
+        keys,
+        lambda slide_id: (embeddings[slide_id], flags.get(slide_id)),
+        partial(_load_voter, work.lake.root / str(atlas.model), resolutions),
+    )
 
-    def vote(slide_id: str) -> pl.DataFrame:
-        ids, z = clean_vectors(embeddings[slide_id], flags.get(slide_id))
-        hpc, vote_share = load_voter()(z)
+
+def _load_voter(
+    model: Path, resolutions: NDArray[np.float64]
+) -> Callable[[tuple[Path, Path | None]], pl.DataFrame]:
+    voter = voter_of(load(model.read_bytes()))
+
+    def vote(slide: tuple[Path, Path | None]) -> pl.DataFrame:
+        ids, z = clean_vectors(*slide)
+        hpc, vote_share = voter(z)
         return pl.DataFrame(
             {
                 "resolution": np.tile(resolutions, len(ids)),
@@ -156,18 +177,7 @@ def label_slides(
             }
         )
 
-    # A slide's flags follow from its embeddings, so their key stands for both.
-    return {
-        slide_id: work.lake.shard(
-            TILE_HPCS,
-            digest(VOTE_VERSION, work.only(ATLAS).key, work.lake.shard_key(shard)),
-            {"cohort": work.cohort, "fold": work.fold, "slide_id": slide_id},
-            partial(vote, slide_id),
-        )
-        for slide_id, shard in progress(
-            (embeddings | flags).items(), len(embeddings), "Labelling slides"
-        )
-    }
+    return vote
 
 
 def read_sample(work: Work, atlas: Stored) -> tuple[NDArray[np.float32], dict[float, Labels]]:

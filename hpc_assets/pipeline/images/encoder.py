@@ -32,6 +32,7 @@ ENCODER = Table(
 @Step(
     group="fit",
     writes=(ENCODER,),
+    models=(ENCODER,),
     reads=(TRAINING_PACKS,),
     settings=("encoder", "seed", *STAIN_SETTINGS),
     checks={"loss_fell": "The loss in the last tenth of training is below that in the first."},

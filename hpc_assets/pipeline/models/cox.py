@@ -87,6 +87,7 @@ COX_PATIENTS = Table(
 @Step(
     group="fit",
     writes=(MODEL_SELECTION, CHOSEN_MODEL, CHOSEN_RESOLUTION),
+    models=(CHOSEN_MODEL,),
     reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS, RESOLUTION_SCORES, RESOLUTION_KNEES),
     settings=(
         "survival.endpoint",
@@ -132,6 +133,7 @@ def alphas_of(work: Work) -> NDArray[np.float64]:
 @Step(
     group="fit",
     writes=(COX_MODEL, COX_PATIENTS),
+    models=(COX_MODEL,),
     reads=(CHOSEN_MODEL, TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS),
     partitioned_by=("fold",),
     settings=("survival.endpoint",),

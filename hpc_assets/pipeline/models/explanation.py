@@ -57,34 +57,37 @@ HPC_IMPORTANCE = Table(
     settings=("discovery",),
 )
 def shap_values(work: Work) -> None:
-    """SHAP values on the log hazard, with all of a model's training patients as background."""
+    """SHAP values on the log hazard, against the mean of each model's training patients."""
     cohorts = work.read(HPC_COMPOSITIONS).partition_by("cohort", as_dict=True)
     values, ranks = [], []
     for model in hpc_models(work):
-        background = clr_of(
-            model.patients, pinned_compositions(work, model.cohort), model.resolution
-        )
-        ranks.append(_importance(model, background))
+        training = clr_of(model.patients, pinned_compositions(work, model.cohort), model.resolution)
+        ranks.append(_importance(model, training))
         for (cohort,), compositions in cohorts.items():
             if model.applies_to(cohort):
-                values.append(_explain(model, background, compositions))
+                values.append(_explain(model, compositions))
     work.write_parts(SHAP_VALUES, values)
     work.write_parts(HPC_IMPORTANCE, ranks)
 
 
-def _explain(model: Fitted, background: Floats, compositions: pl.DataFrame) -> pl.DataFrame:
+def _shap(model: Fitted, clr: Floats) -> Floats:
+    """A linear model's values depend on the background's mean alone, which the model holds."""
+    return explain.shap_values(model.cox, model.cox.mean[None], clr)
+
+
+def _explain(model: Fitted, compositions: pl.DataFrame) -> pl.DataFrame:
     _, clr = clr_matrix(compositions, model.resolution)
     rows = compositions.filter(resolution=model.resolution).sort("patient_id", "hpc")
     is_pinned = pl.col("patient_id").is_in(model.patients["patient_id"].to_list())
     return rows.drop("n_tiles", "fraction").with_columns(
         model=pl.lit(model.name),
-        shap=explain.shap_values(model.cox, background, clr).ravel(),
+        shap=_shap(model, clr).ravel(),
         is_background=is_pinned & (pl.col("cohort") == model.cohort),
     )
 
 
-def _importance(model: Fitted, background: Floats) -> pl.DataFrame:
-    size = np.abs(explain.shap_values(model.cox, background, background)).mean(axis=0)
+def _importance(model: Fitted, training: Floats) -> pl.DataFrame:
+    size = np.abs(_shap(model, training)).mean(axis=0)
     return model.terms.with_columns(mean_abs_shap=size).select(
         "resolution",
         "hpc",

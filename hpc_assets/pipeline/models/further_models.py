@@ -71,6 +71,7 @@ ARM_PATIENTS = BASELINE_PATIENTS.again("arm_patients", BASELINE_PATIENTS.descrip
 @Step(
     group="fit",
     writes=(BASELINE_MODELS, BASELINE_TERMS, BASELINE_PATIENTS),
+    models=(BASELINE_TERMS,),
     reads=(*data.DISCOVERY_TABLES, TRAINING_COVARIATES),
     only_fold="all",
     settings=(*data.SEARCH_SETTINGS, "survival.covariates"),
@@ -105,6 +106,7 @@ def baseline_models(work: Work) -> None:
 @Step(
     group="fit",
     writes=(ARM_MODELS, ARM_TERMS, ARM_PATIENTS),
+    models=(ARM_TERMS,),
     reads=(*data.DISCOVERY_TABLES, *data.ARM_TABLES, CHOSEN_RESOLUTION),
     only_fold="all",
     settings=(*data.SEARCH_SETTINGS, "survival.separate_arms"),

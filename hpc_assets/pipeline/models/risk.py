@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from hpc_assets.errors import Problem
+from hpc_assets.lake.releases import RELEASE
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -19,6 +20,7 @@ from hpc_assets.pipeline.models.fitted import (
     baselines,
     hpc_models,
 )
+from hpc_assets.pipeline.models.thresholds import RISK_THRESHOLDS
 from hpc_assets.survival.design import Term, design_matrix
 from hpc_assets.survival.efron import Floats
 from hpc_assets.survival.nested import with_risk
@@ -38,6 +40,7 @@ RISK_SCORES = Table(
         Column("is_training", "BOOLEAN", "The model was fitted on this patient's outcome."),
     ),
     key=("cohort", "fold", "model", "patient_id"),
+    added=(RELEASE,),
 )
 
 
@@ -48,6 +51,7 @@ RISK_SCORES = Table(
         HPC_COMPOSITIONS,
         *HPC_MODEL_TABLES,
         *BASELINE_TABLES,
+        RISK_THRESHOLDS,
         PATIENTS,
         COVARIATES,
         SLIDES,
@@ -77,9 +81,11 @@ def _score(work: Work, model: Fitted, patients: pl.DataFrame, x: Floats) -> pl.D
     if model.cohort == work.study.discovery:
         training_slides = work.read(TRAINING_SET).filter(pl.col("patient_id").is_in(seen))
         seen = list(shared_patients(work.read(SLIDES).filter(status="pending"), training_slides))
+    own = work.read(RISK_THRESHOLDS).filter(cohort=model.cohort, model=model.name)
+    threshold = own["high_risk_above"].item()
     if model.name == "hpc":
-        work.facts["high_risk_above"] = float(np.median(model.patients["log_hazard"]))
-    return with_risk(patients, model.cox.log_hazard(x), model.patients).with_columns(
+        work.facts["high_risk_above"] = threshold
+    return with_risk(patients, model.cox.log_hazard(x), threshold).with_columns(
         model=pl.lit(model.name), is_training=pl.col("patient_id").is_in(seen)
     )
 

@@ -21,7 +21,6 @@ from hpc_assets.pipeline.subtypes.training_set import (
     SUBTYPE_VARIANTS,
     trained_variants,
 )
-from hpc_assets.progress import progress
 from hpc_assets.subtypes.calls import score_tiles
 from hpc_assets.subtypes.forest import Forest, fit_forest
 from hpc_assets.subtypes.similarity import respelt
@@ -44,6 +43,7 @@ _CHECK = "forests_are_fitted"
 @Step(
     group="fit",
     writes=(SUBTYPE_FOREST,),
+    models=(SUBTYPE_FOREST,),
     reads=(SUBTYPE_TRAINING_SET, SUBTYPE_VARIANTS, *MODELS),
     settings=(*ENSEMBLE_SETTINGS, "subtype_plans", "seed"),
     checks={_CHECK: "Each cohort that asks for a forest has calibration patients of every class."},
@@ -82,8 +82,8 @@ def _fit(work: Work) -> tuple[pl.DataFrame, Forest] | None:
         )
         work.report(_CHECK, Problem(work.cohort, message))
         return None
-    rows = progress(slides["slide_id", "pack"].rows(), slides.height, "Scoring calibration slides")
-    shards = (ensembles.predict(variant.name, None, *row) for row in rows)
+    unseen = ((slide_id, pack, None) for slide_id, pack in slides["slide_id", "pack"].rows())
+    shards = ensembles.predict(variant.name, unseen).values()
     scores = np.array([score_tiles(read_probabilities(shard))[0] for shard in shards])
     classes = np.array([ensembles.classes.index(name) for name in slides["subtype"]])
     weights = slides.select(1 / pl.len().over("patient_id")).to_series().to_numpy()

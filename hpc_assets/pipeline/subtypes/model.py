@@ -69,6 +69,7 @@ SUBTYPE_TRAINING = Table(
 @Step(
     group="fit",
     writes=(SUBTYPE_MODEL, SUBTYPE_TRAINING),
+    models=(SUBTYPE_MODEL,),
     reads=(SUBTYPE_TRAINING_SET, SUBTYPE_CLASSES, SUBTYPE_VARIANTS, SUBTYPE_WEIGHTS, FOLDS),
     partitioned_by=("fold",),
     settings=(*_RECIPE, "subtyping.reversal_weight", "discovery"),

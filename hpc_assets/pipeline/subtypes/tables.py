@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from hpc_assets.lake.releases import RELEASE
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.pipeline import columns as c
 
@@ -108,6 +109,7 @@ SUBTYPE_SCORES = Table(
     "Each slide's score for each class. A training patient's are out-of-fold.",
     (c.COHORT, c.SLIDE_ID, SUBTYPE, _SCORE),
     key=("cohort", "slide_id", "subtype"),
+    added=(RELEASE,),
 )
 SUBTYPE_CALLS = Table(
     "subtype_calls",
@@ -120,6 +122,7 @@ SUBTYPE_CALLS = Table(
         *_CALL,
     ),
     key=("cohort", "slide_id"),
+    added=(RELEASE,),
 )
 PATIENT_SUBTYPE_SCORES = Table(
     "patient_subtype_scores",
@@ -132,4 +135,5 @@ PATIENT_SUBTYPES = Table(
     "Each patient's subtype, from those scores.",
     (c.COHORT, c.PATIENT_ID, Column("n_slides", "INTEGER", "Slides with tiles."), *_CALL),
     key=("cohort", "patient_id"),
+    added=(RELEASE,),
 )

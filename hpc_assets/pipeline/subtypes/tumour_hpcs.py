@@ -15,6 +15,7 @@ from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefact_filter import FILTER, flag_slides
 from hpc_assets.pipeline.hpcs.atlas import ATLAS, label_slides
+from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
 from hpc_assets.pipeline.images.embeddings import embed_slides
 from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.images.packing import pack_slides
@@ -66,8 +67,7 @@ def tumour_hpcs(work: Work) -> None:
     for cohort, hpcs in _lists(work.study).items():
         resolution, name = chosen_resolution(work), str(list(hpcs))
         count = work.read(ATLAS).filter(resolution=resolution).height
-        # The letter keeps YAML tools from reading it as a number.
-        clustering = "h" + digest(work.only(ATLAS).key, resolution)[:8]
+        clustering = clustering_id(work)
         if work.study.subtyping.region_clustering == clustering:
             known[name] = clustering
         if max(hpcs) >= count:

@@ -1,0 +1,5 @@
+"""`hpc gc` and `hpc withdraw`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""`hpc export`."""
+
+import typer
+
+commands = typer.Typer()

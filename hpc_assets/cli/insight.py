@@ -1,0 +1,5 @@
+"""`hpc status` and `hpc trace`."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,77 @@
+"""One whole run of a study, from the command line or from a Dagster job."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import dagster as dg
+
+from hpc_assets.defs.instance import fail_dead_runs, open_instance
+from hpc_assets.defs.walk import walk
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.commit import Address
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.releases import check_new_name
+from hpc_assets.lake.step import Step
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.opening import graph_of
+from hpc_assets.progress import log
+from hpc_assets.study.load import load_study, study_path
+from hpc_assets.study.model import Study
+from hpc_assets.study.pinned import differences
+
+
+@dataclass(frozen=True)
+class Request:
+    select: Sequence[str] = ()
+    refit: bool = False
+    unattended: bool = False
+    """Hold the current release, and wait for files that are being copied."""
+    allow_removal: bool = False
+    name: str | None = None
+    """For the release, if the run makes one."""
+
+
+class Outcome(NamedTuple):
+    lake: Lake
+    graph: Graph
+    steps: Sequence[Step]
+    computed: list[Address]
+
+
+def bring_up_to_date(
+    path: Path | None, request: Request, instance: dg.DagsterInstance | None = None
+) -> Outcome:
+    """Runs take turns, and each finds its release only when its turn has come."""
+    study = load_study(study_path(path))
+    with Lake(study.lake).lock("walk"):
+        graph, steps = prepare(study, request)
+        lake = graph.open_lake()
+        if request.name:
+            check_new_name(lake, request.name)
+        if instance:
+            fail_dead_runs(instance, lake.root)
+            return Outcome(lake, graph, steps, walk(instance, lake, graph, steps, request.refit))
+        with open_instance(lake) as own:
+            return Outcome(lake, graph, steps, walk(own, lake, graph, steps, request.refit))
+
+
+def prepare(study: Study, request: Request) -> tuple[Graph, list[Step]]:
+    if request.allow_removal:
+        watch = study.watch.model_copy(update={"max_removed": sys.maxsize})
+        study = study.model_copy(update={"watch": watch})
+    graph = graph_of(study, request.unattended)
+    graph.next_release = request.name
+    steps = graph.with_upstream(request.select or graph.steps)
+    if graph.held and (request.refit or request.name):
+        raise StudyError(
+            f"study.yaml holds the release {graph.held.name}, so nothing is fitted. To fit again, "
+            "remove its `release` line."
+        )
+    if request.refit and graph.steps["training_set"] not in steps:
+        raise StudyError("--refit pins training_set, which --select leaves out. Drop one of them.")
+    if graph.held and (names := ", ".join(differences(study, graph.held.settings))):
+        log.warning(f"Release {graph.held.name} overrides these settings of study.yaml: {names}")
+    return graph, steps

@@ -1,0 +1,148 @@
+"""Named releases: the commits of the fit chain that scores were served from."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.commit import Commit
+from hpc_assets.lake.files import digest, write_atomically
+from hpc_assets.lake.schema import Column
+from hpc_assets.lake.step import settings_of
+from hpc_assets.lake.store import Lake, read_files, read_manifest
+from hpc_assets.study.model import RELEASE_NAME
+from hpc_assets.study.pinned import pinned_settings
+
+if TYPE_CHECKING:
+    from hpc_assets.lake.graph import Graph
+
+RELEASE = Column("release", "VARCHAR", "The release whose models gave this row.", True)
+
+
+class Release(BaseModel, frozen=True):
+    name: str
+    created_at: datetime
+    adopted_at: datetime
+    """When fitting last arrived at these models. Unattended runs hold the latest."""
+    settings: dict[str, Any]
+    models: dict[str, str]
+    """Content keys by partition and table. They tell one release from another."""
+    clustering: str | None
+    commits: dict[str, Commit]
+    """By address. A release that was dropped has none, and only keeps its name from reuse."""
+
+
+def all_releases(lake: Lake) -> list[Release]:
+    """Oldest first."""
+    found = (read_manifest(path, Release) for path in (lake.root / "releases").glob("*.json"))
+    return sorted(filter(None, found), key=lambda release: release.created_at)
+
+
+def save_release(lake: Lake, release: Release) -> None:
+    write_atomically(lake.root / "releases" / f"{release.name}.json", release.model_dump_json())
+
+
+def current_release(lake: Lake) -> Release | None:
+    kept = (release for release in all_releases(lake) if release.commits)
+    return max(kept, key=lambda release: release.adopted_at, default=None)
+
+
+def find_release(lake: Lake, name: str) -> Release:
+    kept = {each.name.casefold(): each for each in all_releases(lake) if each.commits}
+    if name.casefold() not in kept:
+        names = ", ".join(release.name for release in kept.values())
+        hint = f"Choose from: {names}." if kept else "The first `hpc run` makes one."
+        raise StudyError(f"The lake {lake.root} keeps no release '{name}'. {hint}")
+    return kept[name.casefold()]
+
+
+def check_new_name(lake: Lake, name: str) -> None:
+    if not re.fullmatch(RELEASE_NAME, name):
+        raise StudyError(
+            f"'{name}' cannot name a release. Use up to 64 letters, digits, `-` and `_`."
+        )
+    if name.casefold() in _names_taken(lake):
+        raise StudyError(f"There has been a release '{name}' already. Choose another name.")
+
+
+def name_clustering(atlas_key: str, resolution: float) -> str:
+    # The letter keeps YAML tools and spreadsheets from reading it as a number.
+    return "h" + digest(atlas_key, resolution)[:8]
+
+
+def model_keys(graph: "Graph", commits: Mapping[str, Commit]) -> dict[str, str]:
+    return {
+        f"{address}/{table.name}": commit.tables[table.name].key
+        for address, commit in commits.items()
+        if (step := graph.steps.get(commit.address.asset))
+        for table in step.models
+    }
+
+
+def record_release(lake: Lake, graph: "Graph", served: Mapping[str, Commit]) -> Release | None:
+    """The release of the served scores. New models get a new one. Hold the catalog's lock."""
+    scores = {step.name for table, step in graph.writer.items() if RELEASE in table.added}
+    if scores.isdisjoint(commit.address.asset for commit in served.values()):
+        return None
+    fitted = {name: c for name, c in served.items() if graph.steps[c.address.asset].is_fit}
+    models, now = model_keys(graph, fitted), datetime.now(UTC)
+    known = _with_models(lake, graph, models)
+    if graph.held or not all(_follows_from_study(graph, commit) for commit in fitted.values()):
+        return known
+
+    # A release is made as soon as any scores are served, and so may gain models later.
+    release = Release(
+        name=known.name if known else _new_name(lake, graph.next_release),
+        created_at=known.created_at if known else now,
+        adopted_at=known.adopted_at if known else now,
+        settings=pinned_settings(graph.study),
+        models=(known.models if known else {}) | models,
+        clustering=_clustering(lake, fitted),
+        commits=(known.commits if known else {}) | fitted,
+    )
+    if known and any(lake.head(commit.address) != commit for commit in fitted.values()):
+        return known
+    if known != current_release(lake):
+        release = release.model_copy(update={"adopted_at": now})
+    if release != known:
+        save_release(lake, release)
+    return release
+
+
+def _with_models(lake: Lake, graph: "Graph", models: Mapping[str, str]) -> Release | None:
+    matching = (
+        release
+        for release in all_releases(lake)
+        if release.commits and all(release.models.get(at, key) == key for at, key in models.items())
+    )
+    held = graph.held and graph.held.name
+    return max(matching, key=lambda each: (each.name == held, each.adopted_at), default=None)
+
+
+def _follows_from_study(graph: "Graph", commit: Commit) -> bool:
+    step = graph.steps[commit.address.asset]
+    return (commit.version, commit.settings) == (
+        step.version,
+        settings_of(graph.study, step.settings),
+    )
+
+
+def _names_taken(lake: Lake) -> set[str]:
+    return {release.name.casefold() for release in all_releases(lake)}
+
+
+def _new_name(lake: Lake, wanted: str | None) -> str:
+    taken = _names_taken(lake)
+    numbered = (f"r{number}" for number in range(len(taken) + 1, 2 * len(taken) + 2))
+    return next(name for name in (wanted, *numbered) if name and name.casefold() not in taken)
+
+
+def _clustering(lake: Lake, fitted: Mapping[str, Commit]) -> str | None:
+    if not {"atlas[all]", "model_selection"} <= fitted.keys():
+        return None
+    chosen = lake.paths([fitted["model_selection"].tables["chosen_model"]])
+    resolution = read_files(chosen, "resolution").item()
+    return name_clustering(fitted["atlas[all]"].tables["atlas"].key, resolution)

@@ -1,0 +1,43 @@
+"""A study's lake and graph, under the release that it holds, if any."""
+
+from pathlib import Path
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.releases import Release, current_release, find_release
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.study.load import load_study, study_path
+from hpc_assets.study.model import Study
+from hpc_assets.study.pinned import under
+
+
+class NoReleaseError(StudyError):
+    """Nothing has been fitted yet."""
+
+
+def open_study(path: Path | None, unattended: bool = False) -> tuple[Lake, Graph]:
+    graph = graph_of(load_study(study_path(path)), unattended)
+    return graph.open_lake(), graph
+
+
+def graph_of(study: Study, unattended: bool = False) -> Graph:
+    """An unattended run holds the current release, so it trains nothing whatever was edited."""
+    held = _held_release(study, unattended)
+    if held and (fitted_on := held.settings["discovery"]) not in study.cohorts:
+        raise StudyError(
+            f"Release {held.name} is fitted on the cohort '{fitted_on}', which study.yaml lacks. "
+            "Put it back, or name a bundle from `hpc export release` as the study's `release`."
+        )
+    settle_seconds = study.watch.settle_seconds if unattended else 0
+    return Graph(under(study, held.settings) if held else study, STEPS, held, settle_seconds)
+
+
+def _held_release(study: Study, unattended: bool) -> Release | None:
+    if study.release:
+        return find_release(Lake(study.lake), str(study.release))
+    if not unattended:
+        return None
+    if release := current_release(Lake(study.lake)):
+        return release
+    raise NoReleaseError("There is no release to score with yet. `hpc run` makes the first.")

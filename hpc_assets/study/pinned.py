@@ -1,0 +1,56 @@
+"""The settings that a release pins, and a study that is run under them."""
+
+from typing import Any
+
+from hpc_assets.study.model import Study
+from hpc_assets.study.settings import Section
+from hpc_assets.study.subtyping import CohortSubtyping, Subtyping
+
+_PINNED: dict[str, Any] = {
+    **dict.fromkeys(
+        ("discovery", "seed", "tiling", "encoder", "folds", "artefacts", "atlas"), True
+    ),
+    "survival": {
+        *("endpoint", "min_tiles", "alpha_range", "alpha_count", "separate_arms", "covariates")
+    },
+    "subtyping": set(Subtyping.model_fields) - {"permutations", "top_tiles", "overlays"},
+    "cohorts": {"__all__": {"subtyping"}},
+}
+
+
+def pinned_settings(study: Study) -> dict[str, Any]:
+    """All that shapes a model or a score. The settings of analyses and figures stay free."""
+    settings = study.model_dump(mode="json", include=_PINNED)
+    # With one cohort there is no adversary, and a later cohort must not ask for one.
+    settings["subtyping"]["adversarial"] &= len(study.cohorts) > 1
+    return settings
+
+
+def under(study: Study, pinned: dict[str, Any]) -> Study:
+    changes: dict[str, object] = {}
+    for name, value in pinned.items():
+        if isinstance(own := getattr(study, name), Section):
+            value = type(own).model_validate(own.model_dump() | value)
+        changes[name] = value
+    changes["cohorts"] = cohorts = dict(study.cohorts)
+    for name in cohorts.keys() & pinned.get("cohorts", {}).keys():
+        given = pinned["cohorts"][name]["subtyping"]
+        subtyping = given and CohortSubtyping.model_validate(given)
+        cohorts[name] = cohorts[name].model_copy(update={"subtyping": subtyping})
+    return study.model_copy(update=changes)
+
+
+def differences(study: Study, pinned: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """By dotted name, the pinned value and the study's own, where they differ."""
+    own, held = (_flat(pinned_settings(each)) for each in (study, under(study, pinned)))
+    names = (name for name in own | held if held.get(name) != own.get(name))
+    return {name: (held.get(name), own.get(name)) for name in names}
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in settings.items():
+        flat |= (
+            _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+        )
+    return flat

@@ -92,7 +92,7 @@ def build(
 
     The catalog shows it after the next `publish`.
     """
-    if held := _held(lake, graph, address):
+    if held := held_commit(lake, graph, address):
         return Built(held, is_new=False)
     with lake.in_use(), lake.lock(graph.steps[address.asset].lock or str(address)):
         return _reuse_or_compute(lake, graph, address, refit, run_id)
@@ -109,7 +109,7 @@ def rehearse(lake: Lake, graph: Graph, address: Address) -> dict[str, list[Probl
     return work.problems
 
 
-def _held(lake: Lake, graph: Graph, address: Address) -> Commit | None:
+def held_commit(lake: Lake, graph: Graph, address: Address) -> Commit | None:
     """The held release's commit. A step that only sums up its models may be new to it."""
     step, commit = graph.steps[address.asset], lake.held.get(str(address))
     if graph.held is None or not step.is_fit:

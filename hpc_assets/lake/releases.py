@@ -89,7 +89,7 @@ def record_release(lake: Lake, graph: "Graph", served: Mapping[str, Commit]) -> 
         return None
     fitted = {name: c for name, c in served.items() if graph.steps[c.address.asset].is_fit}
     models, now = model_keys(graph, fitted), datetime.now(UTC)
-    known = _with_models(lake, graph, models)
+    known = release_with(lake, graph, models)
     if graph.held or not all(_follows_from_study(graph, commit) for commit in fitted.values()):
         return known
 
@@ -112,7 +112,7 @@ def record_release(lake: Lake, graph: "Graph", served: Mapping[str, Commit]) -> 
     return release
 
 
-def _with_models(lake: Lake, graph: "Graph", models: Mapping[str, str]) -> Release | None:
+def release_with(lake: Lake, graph: "Graph", models: Mapping[str, str]) -> Release | None:
     matching = (
         release
         for release in all_releases(lake)

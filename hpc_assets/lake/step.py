@@ -138,6 +138,8 @@ class Step:
     """The same, in those studies only."""
     runs_on_refit: bool = False
     """It looks outside the lake too, but its result stays pinned until a refit."""
+    retries: Callable[[Work], int] | None = field(default=None, repr=False)
+    """If it runs again only to retry failed slides, this counts them, and spares a rehearsal."""
     lock: str | None = None
     """Steps that name the same lock take turns."""
     compute: Callable[[Work], None] = field(default=lambda _: None, repr=False)

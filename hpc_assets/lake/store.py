@@ -182,9 +182,12 @@ class Lake:
         return read_files(paths) if paths else table.empty()
 
     def is_intact(self, commit: Commit) -> bool:
+        return not any(self.missing_files(commit))
+
+    def missing_files(self, commit: Commit) -> Iterator[str]:
         root = str(self.root)
-        return all(
-            os.path.exists(os.path.join(root, file))
+        return (
+            file
             for stored in commit.tables.values()
             for file in (
                 *stored.files.values(),
@@ -192,7 +195,7 @@ class Lake:
                 stored.model,
                 *stored.named,
             )
-            if file
+            if file and not os.path.exists(os.path.join(root, file))
         )
 
     def head(self, address: Address) -> Commit | None:

@@ -42,15 +42,17 @@ def under(study: Study, pinned: dict[str, Any]) -> Study:
 
 def differences(study: Study, pinned: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """By dotted name, the pinned value and the study's own, where they differ."""
-    own, held = (_flat(pinned_settings(each)) for each in (study, under(study, pinned)))
+    own, held = (flattened(pinned_settings(each)) for each in (study, under(study, pinned)))
     names = (name for name in own | held if held.get(name) != own.get(name))
     return {name: (held.get(name), own.get(name)) for name in names}
 
 
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in settings.items():
         flat |= (
-            _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+            flattened(value, f"{prefix}{name}.")
+            if isinstance(value, dict)
+            else {prefix + name: value}
         )
     return flat

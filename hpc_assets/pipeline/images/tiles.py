@@ -10,6 +10,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION, pack_slides
+from hpc_assets.pipeline.images.retries import retried_in
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.sharding import slide_shards
@@ -69,6 +70,7 @@ TRAINING_PACKS = Table(
     checks={"slides_have_tiles": "Every usable slide gave tiles, and none was unreadable."},
     version=VERSION,
     always_runs=True,
+    retries=retried_in(SLIDE_TILING),
     lock="tiling",
 )
 def tiles(work: Work) -> None:
@@ -92,6 +94,7 @@ def tiles(work: Work) -> None:
     version=VERSION,
     checks=PINNED_SLIDES_CHECK,
     runs_on_refit=True,
+    retries=retried_in(TRAINING_TILING),
     lock="tiling",
 )
 def training_tiles(work: Work) -> None:

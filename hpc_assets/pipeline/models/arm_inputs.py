@@ -14,6 +14,7 @@ from hpc_assets.pipeline.images.embeddings import embed_slides
 from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
+from hpc_assets.pipeline.images.retries import retried_in
 from hpc_assets.pipeline.images.tiles import PINNED_SLIDES_CHECK, SLIDE_TILING, pack_pinned
 from hpc_assets.pipeline.inputs.overlap import shared_patients
 from hpc_assets.pipeline.inputs.pins import PIN_CHECK, former, pin_each
@@ -83,6 +84,7 @@ def training_arms(work: Work) -> None:
     checks=PINNED_SLIDES_CHECK,
     version=VERSION,
     runs_on_refit=True,
+    retries=retried_in(ARM_TILING),
     lock="tiling",
 )
 def arm_tiling(work: Work) -> None:

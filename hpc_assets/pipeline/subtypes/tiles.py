@@ -7,6 +7,7 @@ import polars as pl
 from hpc_assets.errors import Problem
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.images.packing import VERSION
+from hpc_assets.pipeline.images.retries import retried_in
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.sharding import rows_of_unchanged
 from hpc_assets.pipeline.subtypes import tables as t
@@ -40,6 +41,7 @@ from hpc_assets.subtypes.calls import score_tiles
     checks={"slides_have_subtype_tiles": "Every usable slide with a region gave tiles in it."},
     version=VERSION,
     always_runs_if=lambda study: study.subtype_plans,
+    retries=retried_in(t.SUBTYPE_TILING),
     lock="tiling",
 )
 def subtype_tiling(work: Work) -> None:

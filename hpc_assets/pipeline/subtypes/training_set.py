@@ -45,6 +45,12 @@ _NO_OUTLINE = "It had no outline when the training set was pinned."
 _CLASSES, _ADAPTED = "classes_have_enough_patients", "ensembles_are_adapted"
 
 
+def _count_untiled(work: Work) -> int:
+    """The table lists no failed slide, so any that was reported may be retried."""
+    reported = work.previous.problems.values() if work.previous else ()
+    return sum(_NO_OUTLINE not in problem.message for found in reported for problem in found)
+
+
 @Step(
     group="fit",
     writes=(SUBTYPE_TRAINING_SET,),
@@ -61,6 +67,7 @@ _CLASSES, _ADAPTED = "classes_have_enough_patients", "ensembles_are_adapted"
     checks={"pinned_slides_have_subtype_tiles": "Every slide that a fit should use gave tiles."},
     version=VERSION,
     runs_on_refit=True,
+    retries=_count_untiled,
     lock="tiling",
 )
 def subtype_training_set(work: Work) -> None:

@@ -1,0 +1,194 @@
+"""What a run would do with each partition, and why. It mirrors `build`, and commits nothing."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.build import Snapshot, held_commit
+from hpc_assets.lake.causes import Cause, Recipe, row_changes
+from hpc_assets.lake.commit import Address, Commit
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.rehearsal import Stage
+from hpc_assets.lake.step import Step, settings_of
+from hpc_assets.lake.store import read_record
+from hpc_assets.progress import log
+
+
+class Verdict(StrEnum):
+    current = "current"
+    restored = "restored"
+    """An earlier result is taken up again, at no cost."""
+    certain = "certain"
+    possible = "possible"
+    fails = "fails"
+    blocked = "blocked"
+    """It reads from one that fails."""
+
+
+class Forecast(NamedTuple):
+    verdict: Verdict
+    causes: Sequence[Cause] = ()
+    commit: Commit | None = None
+    """What the run would leave, where that is known. Its tables can be read from the stage."""
+
+
+Plan = dict[Address, Forecast]
+
+
+def plan_run(stage: Stage, graph: Graph, steps: Iterable[Step], refit: bool = False) -> Plan:
+    planner = _Planner(stage, graph, refit)
+    with without_warnings():
+        for address in chain.from_iterable(map(graph.addresses, steps)):
+            try:
+                planner.plan[address] = planner.foresee(address)
+            except (StudyError, OSError) as error:
+                planner.plan[address] = Forecast(Verdict.fails, [Cause("error", str(error))])
+    return planner.plan
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """A rehearsed step would warn of things that have not happened."""
+
+    def is_progress(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING
+
+    log.addFilter(is_progress)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_progress)
+
+
+class _Planner(Snapshot):
+    """The lake as it will be when the run reaches each partition."""
+
+    def __init__(self, stage: Stage, graph: Graph, refit: bool) -> None:
+        super().__init__(stage, graph)
+        self._stage, self._refit = stage, refit
+        self.plan: Plan = {}
+        # Partitions share files, so the first that lacks one may write it for the others.
+        self._missed: set[str] = set()
+        self._history = cache(self._read_history)
+
+    def current(self, address: Address) -> Commit | None:
+        return self.plan[address].commit
+
+    def foresee(self, address: Address) -> Forecast:
+        if held := held_commit(self._stage, self._graph, address):
+            return Forecast(Verdict.current, commit=held)
+        step, above = self._graph.steps[address.asset], self._above(address)
+        if any(self.plan[each].verdict in (Verdict.fails, Verdict.blocked) for each in above):
+            return Forecast(Verdict.blocked)
+        unsure = tuple(str(each) for each in above if self.current(each) is None)
+        settings = settings_of(self._graph.study, step.settings)
+        recipe = Recipe(step.version, settings, self.reads(address), unsure)
+        head = self._stage.head(address)
+        causes, gone = list(recipe.departures_from(head)), self._gone(head)
+        if gone:
+            causes.append(Cause("gone", min(gone)))
+
+        runs_anyway = step.always_runs or (self._refit and step.runs_on_refit)
+        if head is None and runs_anyway:
+            # Rehearsing a whole new cohort would mean hashing it, to learn nothing.
+            forecast = Forecast(Verdict.certain, causes)
+        elif unsure:
+            forecast = self._before_its_sources(address, recipe, head, causes, runs_anyway)
+        elif runs_anyway and head and not step.retries:
+            forecast = self._rehearsed(address, recipe, head, causes, gone)
+        else:
+            forecast = self._by_key(address, recipe, head, causes, gone, runs_anyway)
+        self._missed |= gone
+        return forecast
+
+    def _before_its_sources(
+        self,
+        address: Address,
+        recipe: Recipe,
+        head: Commit | None,
+        causes: list[Cause],
+        runs_anyway: bool,
+    ) -> Forecast:
+        def may_serve(commit: Commit | None) -> bool:
+            return not any(recipe.departures_from(commit)) and self._gone(commit) <= self._missed
+
+        if may_serve(head) or (
+            not runs_anyway
+            and any(may_serve(c) for c in self._history(address.asset) if c.address == address)
+        ):
+            return Forecast(Verdict.possible, [Cause("unsure", each) for each in recipe.unsure])
+        return Forecast(Verdict.certain, causes)
+
+    def _rehearsed(
+        self, address: Address, recipe: Recipe, head: Commit, causes: list[Cause], gone: set[str]
+    ) -> Forecast:
+        step = self._graph.steps[address.asset]
+        work = self._stage.work(self._graph, address, self.inputs(address), head, self._refit)
+        step.run(work)
+        commit = Commit(
+            address=address,
+            key=digest(address, recipe.version, recipe.settings, recipe.reads),
+            version=recipe.version,
+            settings=recipe.settings,
+            reads=self.reads(address),
+            tables=work.tables,
+            problems=work.problems,
+            facts=work.facts,
+            committed_at=datetime.now(UTC),
+        )
+        if head.has_result_of(commit):
+            if not gone:
+                return Forecast(Verdict.current, commit=head)
+            return Forecast(self._if_gone(gone), causes, commit)
+        for table in () if gone else step.writes:
+            if before := head.tables.get(table.name):
+                changes = row_changes(self._stage, table, before, commit.tables[table.name])
+                causes += [Cause("rows", table.name, after=changes)] if changes else []
+        return Forecast(Verdict.certain, causes or [Cause("notes")], commit)
+
+    def _by_key(
+        self,
+        address: Address,
+        recipe: Recipe,
+        head: Commit | None,
+        causes: list[Cause],
+        gone: set[str],
+        runs_anyway: bool,
+    ) -> Forecast:
+        key, known = digest(address, recipe.version, recipe.settings, recipe.reads), head
+        if head is None or head.key != key:
+            known = self._stage.earlier(address, key)
+            gone = self._gone(known)
+        if known is None or (gone and runs_anyway and known is not head):
+            return Forecast(Verdict.certain, causes)
+        if gone:
+            return Forecast(self._if_gone(gone), causes)
+        if runs_anyway and (retries := self._graph.steps[address.asset].retries):
+            if count := retries(self._stage.work(self._graph, address, {}, known)):
+                verdict = Verdict.possible if known is head else Verdict.certain
+                return Forecast(verdict, [*causes, Cause("retry", after=count)])
+            return Forecast(Verdict.current if known is head else Verdict.certain, causes, known)
+        return Forecast(Verdict.current if known is head else Verdict.restored, causes, known)
+
+    def _above(self, address: Address) -> list[Address]:
+        if self._graph.steps[address.asset].reads_notes:
+            *steps, _ = self._graph.with_upstream([address.asset])
+            return [each for step in steps for each in self._graph.addresses(step)]
+        return list(dict.fromkeys(source for _, source in self._graph.sources(address)))
+
+    def _if_gone(self, files: set[str]) -> Verdict:
+        return Verdict.possible if files <= self._missed else Verdict.certain
+
+    def _gone(self, commit: Commit | None) -> set[str]:
+        return set(self._stage.missing_files(commit)) if commit else set()
+
+    def _read_history(self, asset: str) -> list[Commit]:
+        paths = (self._stage.root / "commits" / asset).glob("*/*.json")
+        return list(filter(None, (read_record(path, Commit) for path in paths)))

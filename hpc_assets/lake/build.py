@@ -13,6 +13,7 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work, settings_of
 from hpc_assets.lake.store import Lake
+from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.progress import log
 
 
@@ -112,7 +113,7 @@ def rehearse(lake: Lake, graph: Graph, address: Address) -> dict[str, list[Probl
 def held_commit(lake: Lake, graph: Graph, address: Address) -> Commit | None:
     """The held release's commit. A step that only sums up its models may be new to it."""
     step, commit = graph.steps[address.asset], lake.held.get(str(address))
-    if graph.held is None or not step.is_fit:
+    if graph.held is None or not step.is_fit or (graph.held.bundle and commit is None):
         return None
     if commit is None and (step.models or step.always_runs or step.runs_on_refit):
         raise StudyError(
@@ -163,7 +164,7 @@ def _reuse_or_compute(
         settings=settings,
         reads=reads,
         tables=work.tables,
-        problems=work.problems,
+        problems=read_register(lake).scrubbed(work.cohort, work.problems),
         facts=work.facts,
         committed_at=datetime.now(UTC),
         run_id=run_id,

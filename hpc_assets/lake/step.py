@@ -78,7 +78,12 @@ class Work:
 
     def write(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> None:
         labels = {n: pl.lit(v) for n, v in self.address.partition.items() if n in table.schema}
-        self.tables[table.name] = self.lake.put(table, frame.with_columns(**labels), model)
+        stored = self.lake.put(table, frame.with_columns(**labels), model)
+        before = self.previous.tables.get(table.name) if self.previous else None
+        # A pin that a withdrawal took rows from keeps the key that it gave them, until a refit.
+        if before and before.files == stored.files and not (self.refit or before.documents):
+            stored = stored.model_copy(update={"key": before.key})
+        self.tables[table.name] = stored
 
     def write_parts(self, table: Table, parts: Iterable[pl.DataFrame]) -> None:
         self.write(table, pl.concat([table.empty(), *parts], how="diagonal_relaxed"))

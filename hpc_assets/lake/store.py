@@ -76,6 +76,7 @@ class Lake:
         """`held` commits, by address, stand in for the heads."""
         self.root, self.held = root, held or {}
         self.catalog = root / "catalog.duckdb"
+        self.unfinished_withdrawal = root / "withdrawing"
         found = read_record(root / "lake.json", _Format)
         if found is None:
             write_atomically(root / "lake.json", json.dumps({"format_version": FORMAT_VERSION}))
@@ -123,10 +124,19 @@ class Lake:
         if exclusive:
             _owned.add(self.root)
         try:
+            if not exclusive:
+                self.refuse_during_withdrawal()
             yield
         finally:
             _owned.discard(self.root)
             lock.release()
+
+    def refuse_during_withdrawal(self) -> None:
+        if self.unfinished_withdrawal.exists():
+            raise StudyError(
+                f"A withdrawal from {self.root} was stopped halfway, so the lake is closed. "
+                "Repeat the `hpc withdraw` command to finish it."
+            )
 
     def put(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> Stored:
         frame = table.conform(frame)

@@ -1,6 +1,7 @@
 """How the reported HPCs lie to each other: UMAP, PAGA and super-clusters."""
 
 import numpy as np
+import polars as pl
 
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
@@ -61,8 +62,11 @@ def umap(work: Work) -> None:
         return
     (z, labels), resolution = read_sample(work, work.only(ATLAS)), chosen_resolution(work)
     (rows,) = sample_rows([len(z)], work.study.maps.umap_tiles, [work.study.seed])
+    # A withdrawn patient's tiles have lost their rows, but not their vectors.
+    tiles = work.read(ATLAS_TILES).filter(pl.col("position").is_in(rows.tolist()))
+    rows = tiles["position"].to_numpy()
     first, second = umap_layout(z[rows], work.study.seed).T
-    tiles = work.read(ATLAS_TILES)[rows, ["slide_id", "tile_id"]]
+    tiles = tiles.select("slide_id", "tile_id")
     hpc = labels[resolution][rows]
     work.write(
         UMAP, tiles.with_columns(resolution=resolution, hpc=hpc, umap_1=first, umap_2=second)

@@ -64,7 +64,9 @@ def resolution_scores(work: Work) -> None:
             tiles = work.lake.read(ATLAS_TILES, [sample])
             site = tiles.join(sites, on="patient_id", how="left", maintain_order="left")["site"]
             codes = (site.cast(pl.Int32).fill_null(0) - 1).to_numpy()
-            scores = {r: cluster_scores(z, each, codes) for r, each in labels.items()}
+            # A withdrawn patient's tiles have lost their rows, but not their vectors.
+            kept = tiles["position"].to_numpy()
+            scores = {r: cluster_scores(z[kept], each[kept], codes) for r, each in labels.items()}
             rows += [(fold, resolution, *astuple(each)) for resolution, each in scores.items()]
     per_fold = FOLD_RESOLUTION_SCORES.from_rows(rows)
     weighted = weigh_scores(per_fold.filter(pl.col("fold") != "all"))

@@ -1,0 +1,1 @@
+"""Removing a patient from the whole lake, and keeping them out."""

@@ -1,0 +1,97 @@
+"""Leaving withdrawn patients out of what is read from the user's files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+
+from hpc_assets.errors import Problem
+from hpc_assets.folders import printable
+from hpc_assets.inputs.clinical import Clinical
+from hpc_assets.inputs.manifest import read_manifest
+from hpc_assets.inputs.matching import match_slides
+from hpc_assets.inputs.slide_names import slide_id_in
+from hpc_assets.lake.step import Work
+from hpc_assets.lake.withdrawals import read_register
+from hpc_assets.slides.files import find_slides
+from hpc_assets.study.model import Cohort
+
+
+def slide_id_of(path: Path) -> str:
+    return Path(printable(path)).stem
+
+
+def patients_by_file(cohort: Cohort, paths: list[Path]) -> dict[Path, str | None]:
+    """From the file names and the manifest alone, so no slide is opened."""
+    manifest = read_manifest(cohort.manifest) if cohort.manifest else None
+    ids = sorted(set(map(slide_id_of, paths)))
+    matched = match_slides(ids, manifest, None, cohort.frozen_sections).slides
+    patients = dict(matched["slide_id", "patient_id"].rows())
+    return {path: patients[slide_id_of(path)] for path in paths}
+
+
+def slides_to_read(work: Work) -> list[Path]:
+    """The cohort's files, but for those whose name shows them to be a withdrawn patient's."""
+    cohort, register = work.study.cohorts[work.cohort], read_register(work.lake)
+    paths = find_slides(cohort.slides)
+    if not register.entries:
+        return paths
+    return [
+        path
+        for path, patient in patients_by_file(cohort, paths).items()
+        if not (
+            register.has_patient(work.cohort, patient)
+            if patient
+            else register.has_slide_id(work.cohort, slide_id_of(path))
+        )
+    ]
+
+
+def remaining_clinical(work: Work, clinical: Clinical | None) -> Clinical | None:
+    if clinical is None or not read_register(work.lake).entries:
+        return clinical
+    is_kept = ~pl.col("patient_id").is_in(_withdrawn(work, clinical.patients))
+    return replace(
+        clinical,
+        patients=clinical.patients.filter(is_kept),
+        outcomes=clinical.outcomes.filter(is_kept),
+        covariates=clinical.covariates.filter(is_kept),
+    )
+
+
+def remaining_manifest(
+    work: Work, manifest: pl.DataFrame | None, read: set[str]
+) -> pl.DataFrame | None:
+    """Without their rows, nor those of other names for their slides. `read` are the others' ids."""
+    if manifest is None or not read_register(work.lake).entries:
+        return manifest
+    left_out = set(map(slide_id_of, find_slides(work.study.cohorts[work.cohort].slides))) - read
+    rows = [name for name in manifest["slide_id"] if left_out & {name, slide_id_in(name)}]
+    return manifest.filter(
+        ~pl.col("patient_id").is_in(_withdrawn(work, manifest)), ~pl.col("slide_id").is_in(rows)
+    )
+
+
+def count_left_out(work: Work, files_read: int) -> list[Problem]:
+    if not read_register(work.lake).entries:
+        return []
+    count = len(find_slides(work.study.cohorts[work.cohort].slides)) - files_read
+    message = (
+        f"{count:,} slide files have the id or the bytes of a withdrawn patient, and are left "
+        "out. Delete them or, if they are someone else's, give that patient another id."
+    )
+    return [Problem("withdrawn patients", message)] if count else []
+
+
+def count_rows_left_out(work: Work, clinical: Clinical | None) -> list[Problem]:
+    count = len(_withdrawn(work, clinical.patients)) if clinical else 0
+    message = (
+        f"{count:,} patients of the clinical table have the id of a withdrawn patient, and are "
+        "left out. Delete their rows or, if they are someone else, give them another id."
+    )
+    return [Problem("withdrawn patients", message)] if count else []
+
+
+def _withdrawn(work: Work, rows: pl.DataFrame) -> list[str]:
+    register = read_register(work.lake)
+    return [id_ for id_ in rows["patient_id"].unique() if register.has_patient(work.cohort, id_)]

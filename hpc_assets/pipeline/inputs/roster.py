@@ -15,6 +15,7 @@ from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides, with_slideless_grouped
 from hpc_assets.lake.step import Work
 from hpc_assets.pipeline.inputs.slide_files import SlideFile, read_slide_files
+from hpc_assets.pipeline.withdrawal import intake as withdrawn
 from hpc_assets.slides.files import find_slides
 from hpc_assets.slides.header import BadSlideError, true_mpp
 from hpc_assets.study.model import Cohort, Study
@@ -40,7 +41,8 @@ class Roster:
 
 
 def clinical_of(work: Work) -> Clinical | None:
-    return cohort_clinical(work.study, work.study.cohorts[work.cohort])
+    clinical = cohort_clinical(work.study, work.study.cohorts[work.cohort])
+    return withdrawn.remaining_clinical(work, clinical)
 
 
 def cohort_clinical(study: Study, cohort: Cohort) -> Clinical | None:
@@ -67,10 +69,11 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
         name = printable(path.relative_to(cohort.slides))
         by_id[Path(name).stem][name] = file
     patients = clinical.patients if clinical else None
+    manifest = withdrawn.remaining_manifest(work, manifest, set(by_id))
     matching = match_slides(sorted(by_id), manifest, patients, cohort.frozen_sections)
 
     slides: list[_Slide] = []
-    unusable: list[Problem] = []
+    unusable = withdrawn.count_left_out(work, sum(map(len, by_id.values())))
     for slide_id, patient_id, site, stated_mpp, exclusion in matching.slides.select(
         "slide_id", "patient_id", "site", "mpp", "exclusion"
     ).rows():
@@ -90,7 +93,9 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
         slides.append(slide)
     _exclude_copies(slides, set(patients["patient_id"]) if patients is not None else set())
     unusable += _left_out(slides)
-    frame = pl.DataFrame(list(map(asdict, slides)), infer_schema_length=None)
+    frame = pl.DataFrame(
+        list(map(asdict, slides)), list(_Slide.__annotations__), infer_schema_length=None
+    )
     frame = frame.cast(dict.fromkeys(("patient_id", "site", "sha256", "reason"), pl.String))
     return Roster(frame, unusable, unmatched + with_slideless_grouped(matching.problems))
 

@@ -16,6 +16,8 @@ from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort
 
+_SUBJECT = "withdrawn patients"
+
 
 def slide_id_of(path: Path) -> str:
     return Path(printable(path)).stem
@@ -48,14 +50,19 @@ def slides_to_read(work: Work) -> list[Path]:
 
 
 def remaining_clinical(work: Work, clinical: Clinical | None) -> Clinical | None:
-    if clinical is None or not read_register(work.lake).entries:
+    if clinical is None or not (withdrawn := _withdrawn(work, clinical.patients)):
         return clinical
-    is_kept = ~pl.col("patient_id").is_in(_withdrawn(work, clinical.patients))
+    is_kept = ~pl.col("patient_id").is_in(withdrawn)
+    message = (
+        f"Patients of the clinical table with a withdrawn id are left out: {len(withdrawn):,}. "
+        "Delete their rows or, if they are someone else, give them another id."
+    )
     return replace(
         clinical,
         patients=clinical.patients.filter(is_kept),
         outcomes=clinical.outcomes.filter(is_kept),
         covariates=clinical.covariates.filter(is_kept),
+        problems=[*clinical.problems, Problem(_SUBJECT, message)],
     )
 
 
@@ -77,19 +84,10 @@ def count_left_out(work: Work, files_read: int) -> list[Problem]:
         return []
     count = len(find_slides(work.study.cohorts[work.cohort].slides)) - files_read
     message = (
-        f"{count:,} slide files have the id or the bytes of a withdrawn patient, and are left "
-        "out. Delete them or, if they are someone else's, give that patient another id."
+        f"Slide files with the id or the bytes of a withdrawn patient are left out: {count:,}. "
+        "Delete them or, if they are someone else's, give that patient another id."
     )
-    return [Problem("withdrawn patients", message)] if count else []
-
-
-def count_rows_left_out(work: Work, clinical: Clinical | None) -> list[Problem]:
-    count = len(_withdrawn(work, clinical.patients)) if clinical else 0
-    message = (
-        f"{count:,} patients of the clinical table have the id of a withdrawn patient, and are "
-        "left out. Delete their rows or, if they are someone else, give them another id."
-    )
-    return [Problem("withdrawn patients", message)] if count else []
+    return [Problem(_SUBJECT, message)] if count else []
 
 
 def _withdrawn(work: Work, rows: pl.DataFrame) -> list[str]:

@@ -156,7 +156,7 @@ class Lake:
         self, table: Table, key: str, labels: Mapping[str, str], compute: Callable[[], pl.DataFrame]
     ) -> Path:
         """One slide's rows, computed once for `key`. Under new labels, they are only copied."""
-        path = self.root / "tables" / table.name / key / f"{digest(labels)}.parquet"
+        path = Path(self.shard_file(table, key, labels))
         if not path.exists():
             twin = next(path.parent.glob("*.parquet"), None)
             frame = read_files([twin]) if twin else compute()
@@ -164,6 +164,10 @@ class Lake:
             with atomic_file(path) as file:
                 table.conform(frame).write_parquet(file)
         return path
+
+    def shard_file(self, table: Table, key: str, labels: Mapping[str, str]) -> str:
+        """As text, which is several times quicker to build than a `Path`."""
+        return f"{self.root}/tables/{table.name}/{key}/{digest(labels)}.parquet"
 
     @staticmethod
     def shard_key(shard: Path) -> str:

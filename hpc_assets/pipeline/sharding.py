@@ -8,7 +8,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 import polars as pl
 
-from hpc_assets.lake.files import digest
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import Lake
@@ -44,10 +43,11 @@ def slide_shards(
     files, missing = {}, []
     for slide_id, key in keys.items():
         labels = partition | {"slide_id": slide_id}
-        files[slide_id] = file = f"{lake.root}/tables/{table.name}/{key}/{digest(labels)}.parquet"
+        files[slide_id] = file = lake.shard_file(table, key, labels)
         if os.path.exists(file):
             continue
         if any(Path(file).parent.glob("*.parquet")):
+            # The slide has only been renamed, so its rows are copied and not computed.
             lake.shard(table, key, labels, table.empty)
         else:
             missing.append(_Shard(key, labels, source_of(slide_id)))

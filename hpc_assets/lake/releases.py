@@ -13,6 +13,7 @@ from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.schema import Column
 from hpc_assets.lake.step import settings_of
 from hpc_assets.lake.store import Lake, read_files, read_manifest
+from hpc_assets.study.bundle import Bundle
 from hpc_assets.study.model import RELEASE_NAME
 from hpc_assets.study.pinned import pinned_settings
 
@@ -33,6 +34,8 @@ class Release(BaseModel, frozen=True):
     clustering: str | None
     commits: dict[str, Commit]
     """By address. A release that was dropped has none, and only keeps its name from reuse."""
+    bundle: Bundle | None = None
+    """What it was copied from, if it was fitted in another study."""
 
 
 def all_releases(lake: Lake) -> list[Release]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hpc_assets.study.bundle import BUNDLED, DEFAULTS_ONLY
 from hpc_assets.study.model import Study
 from hpc_assets.study.settings import Section
 from hpc_assets.study.subtyping import CohortSubtyping, Subtyping
@@ -30,7 +31,9 @@ def under(study: Study, pinned: dict[str, Any]) -> Study:
     changes: dict[str, object] = {}
     for name, value in pinned.items():
         if isinstance(own := getattr(study, name), Section):
-            value = type(own).model_validate(own.model_dump() | value)
+            is_free = pinned["discovery"] == BUNDLED and name == "subtyping"
+            kept = own.model_dump(include=DEFAULTS_ONLY, exclude_unset=True) if is_free else {}
+            value = type(own).model_validate(own.model_dump() | value | kept)
         changes[name] = value
     changes["cohorts"] = cohorts = dict(study.cohorts)
     for name in cohorts.keys() & pinned.get("cohorts", {}).keys():
@@ -44,6 +47,10 @@ def differences(study: Study, pinned: dict[str, Any]) -> dict[str, tuple[Any, An
     """By dotted name, the pinned value and the study's own, where they differ."""
     own, held = (flattened(pinned_settings(each)) for each in (study, under(study, pinned)))
     names = (name for name in own | held if held.get(name) != own.get(name))
+    if pinned["discovery"] == BUNDLED:
+        # Such a study leaves the models' settings out, which is no wish for the defaults.
+        given = _flat(study.model_dump(mode="json", exclude_unset=True))
+        names = (name for name in names if name in given)
     return {name: (held.get(name), own.get(name)) for name in names}
 
 

@@ -49,7 +49,7 @@ def differences(study: Study, pinned: dict[str, Any]) -> dict[str, tuple[Any, An
     names = (name for name in own | held if held.get(name) != own.get(name))
     if pinned["discovery"] == BUNDLED:
         # Such a study leaves the models' settings out, which is no wish for the defaults.
-        given = _flat(study.model_dump(mode="json", exclude_unset=True))
+        given = flattened(study.model_dump(mode="json", exclude_unset=True))
         names = (name for name in names if name in given)
     return {name: (held.get(name), own.get(name)) for name in names}
 

@@ -102,12 +102,14 @@ def run(
 def ui(
     study: StudyOption = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 3000
 ) -> None:
-    """Start Dagster's UI and daemon on 127.0.0.1, with the report on the next port."""
+    """Start Dagster's UI on 127.0.0.1, the report beside it, and the watch for new slides."""
+    from hpc_assets.defs.automation import schedules_of
     from hpc_assets.defs.instance import dagster_home, open_instance
     from hpc_assets.pipeline.report import PAGE
     from hpc_assets.report.server import REPORT_URL, serve_beside
 
-    lake, _ = opened(study)
+    lake, graph = opened(study)
+    schedules_of(graph.study)
     open_instance(lake).dispose()
     home = dagster_home(lake)
     os.environ.update(

@@ -26,6 +26,7 @@ from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.bundle.lacking import unmet_subtyping
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
@@ -42,7 +43,7 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
     study = graph.study
     commits, errors = _build_inputs(lake, graph)
     drift: list[Problem] = []
-    if not errors and lake.head(pin := Address(TRAINING_SET.name)):
+    if not (errors or study.bundle) and lake.head(pin := Address(TRAINING_SET.name)):
         try:
             commits.append(build(lake, graph, pin).commit)
             drift = _drift_of_other_pins(lake, graph)
@@ -69,6 +70,7 @@ def check_inputs(lake: Lake, graph: Graph) -> None:
     extra = {
         "cohorts_are_independent": overlaps,
         "subtypes_can_be_learnt": list(subtypes.problems()),
+        "bundle_can_subtype": [p for name in study.cohorts for p in unmet_subtyping(study, name)],
         DRIFT: drift,
     }
     print_problems(lake, commits, most=None, extra=extra)
@@ -94,6 +96,10 @@ def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:
     errors = [error for found in by_cohort.values() for error in found]
     if study.artefact_reviews:
         errors += _errors(partial(read_artefact_reviews, study.artefact_reviews))
+    if study.schedule:
+        from hpc_assets.defs.automation import schedules_of
+
+        errors += _errors(partial(schedules_of, study))
     if study.subtype_plans and study.subtyping.network != "small":
         errors += _errors(partial(_build_network, study.subtyping))
     commits = []
@@ -158,6 +164,8 @@ def _omics_readers(study: Study, cohort: Cohort) -> Iterator[Callable[[], object
 
 def _discovery_classes(study: Study) -> list[str]:
     """Empty if the labels cannot be read, which is an error of its own."""
+    if study.bundle:
+        return sorted(study.bundle.classes)
     discovery = study.cohorts[study.discovery]
     with suppress(StudyError):
         if discovery.subtypes:

@@ -9,8 +9,7 @@ import duckdb
 from hpc_assets.bundled import SQL
 from hpc_assets.cli.formats import WRITERS
 from hpc_assets.errors import StudyError
-from hpc_assets.lake.catalog import is_served, publish
-from hpc_assets.lake.duck import connect
+from hpc_assets.lake.catalog import is_served, publish, reading
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 
@@ -39,17 +38,15 @@ def print_query(
     if not is_served(lake, graph):
         publish(lake, graph)
     try:
-        with connect(lake.catalog, read_only=True) as db:
+        with reading(lake) as db:
             text = _text(query)
             result = db.execute(text, _parameters(db, text, assignments))
             names = [column[0] for column in result.description]
             batches = iter(lambda: result.fetchmany(2048), [])
             WRITERS[output](names, (row for batch in batches for row in batch))
     except duckdb.IOException as error:
-        raise StudyError(
-            f"{error}\nIf another program has {lake.catalog} open, open it read-only there. "
-            "If files are gone from the lake, `hpc run` restores them."
-        ) from error
+        hint = "If files are gone from the lake, `hpc run` restores them."
+        raise StudyError(f"{error}\n{hint}") from error
     except duckdb.Error as error:
         raise StudyError(f"{error}\n`hpc sql 'SHOW TABLES'` lists the tables.") from error
 

@@ -8,6 +8,7 @@ from hpc_assets.errors import Problem
 from hpc_assets.lake.catalog import published
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.releases import all_releases
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.report import PAGE, REPORT
@@ -19,6 +20,9 @@ from hpc_assets.study.model import Study
 def print_header(study: Study) -> None:
     if study.synthetic:
         print("This study is synthetic: its figures say nothing about real patients.")
+    if bundle := study.bundle:
+        made_up = " They were fitted on synthetic data." if bundle.synthetic else ""
+        print(f"The models come from the bundle {bundle.name}, and none is fitted here.{made_up}")
 
 
 def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequence[Address]) -> None:
@@ -37,9 +41,21 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
     if SUBTYPE_EVALUATION.name in filled:
         print("\nSubtype calls against the labels:")
         print_query(lake, graph, "subtype_auc", "table")
+    _print_release(lake, graph, is_fitted=any(graph.steps[a.asset].models for a in computed))
     print(f"\nThe results are in {lake.catalog}")
     if any(REPORT.name in commit.tables for commit in commits):
         print(f"The report is {lake.root / PAGE}")
+
+
+def _print_release(lake: Lake, graph: Graph, is_fitted: bool) -> None:
+    releases, name = all_releases(lake), published(lake).release
+    if name is None:
+        return
+    print(f"\nThe scores are from release {name}.")
+    if graph.next_release not in (None, name):
+        print(f"No other models are served, so there is no release {graph.next_release}.")
+    if is_fitted and len({release.clustering for release in releases if release.commits}) > 1:
+        print("Its HPC numbers are not those of earlier releases: see `hpc sql renumbering`.")
 
 
 def print_problems(

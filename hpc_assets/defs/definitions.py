@@ -1,14 +1,24 @@
-"""A study's assets and jobs."""
+"""A study's assets, jobs, sensor and schedule."""
 
 from pathlib import Path
 
 import dagster as dg
 
 from hpc_assets.defs.assets import as_asset, reporting_to
+from hpc_assets.defs.automation import APPLY, schedules_of, sensor_of
 from hpc_assets.defs.instance import RUN_LOCK, run_lock
 from hpc_assets.defs.running import Request, bring_up_to_date
 from hpc_assets.pipeline.opening import graph_of
 from hpc_assets.study.load import load_study, study_path
+
+_JOBS = {
+    "study": ("Bring every asset up to date, as `hpc run` does.", Request()),
+    "refit": ("Pin today's discovery cohort, and fit a new release on it.", Request(refit=True)),
+    APPLY: (
+        "Score new slides with the current release. It never trains.",
+        Request(unattended=True),
+    ),
+}
 
 
 def definitions(path: Path | None = None) -> dg.Definitions:
@@ -16,14 +26,9 @@ def definitions(path: Path | None = None) -> dg.Definitions:
     graph = graph_of(load_study(path))
     return dg.Definitions(
         assets=[as_asset(graph, step) for step in graph.steps.values()],
-        jobs=[
-            _whole_study(
-                path, "study", "Bring every asset up to date, as `hpc run` does.", Request()
-            ),
-            _whole_study(
-                path, "refit", "Pin today's discovery cohort and fit on it.", Request(refit=True)
-            ),
-        ],
+        jobs=[_whole_study(path, name, *job) for name, job in _JOBS.items()],
+        sensors=[sensor_of(graph.study, path)],
+        schedules=schedules_of(graph.study),
         resources={RUN_LOCK: run_lock(graph.study.lake)},
         # Steps spread their own work over the cores, and a process for each would only add delay.
         executor=dg.in_process_executor,

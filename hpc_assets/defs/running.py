@@ -16,6 +16,7 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.releases import check_new_name
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.arrivals import wait_for_tables
 from hpc_assets.pipeline.opening import graph_of
 from hpc_assets.progress import log
 from hpc_assets.study.load import load_study, study_path
@@ -49,6 +50,8 @@ def bring_up_to_date(
     with Lake(study.lake).lock("walk"):
         graph, steps = prepare(study, request)
         lake = graph.open_lake()
+        if request.unattended:
+            wait_for_tables(graph.study)
         if request.name:
             check_new_name(lake, request.name)
         if instance:

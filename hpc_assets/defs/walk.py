@@ -1,5 +1,6 @@
 """Materialising a study as a series of Dagster runs, since one run has one partition."""
 
+import time
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
@@ -19,6 +20,8 @@ from hpc_assets.progress import log
 # Progress has its own lines, and an error is raised to the caller.
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 _MOST_RESTARTS = 3
+# A catalog costs time in proportion to the slides, so only a long run publishes on its way.
+_SECONDS_BETWEEN_CATALOGS = 300
 
 
 def walk(
@@ -37,14 +40,18 @@ def walk(
                 computed.extend(address for address in due if address.asset in names)
                 has_pinned |= any(graph.steps[a.asset].runs_on_refit for a in due)
 
+    def bring_all_up() -> None:
+        n_published, due_at = 0, time.monotonic() + _SECONDS_BETWEEN_CATALOGS
+        for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
+            bring_up(neighbours)
+            if len(computed) > n_published and time.monotonic() >= due_at:
+                publish(lake, graph)
+                n_published, due_at = len(computed), time.monotonic() + _SECONDS_BETWEEN_CATALOGS
+
     restarts_left = _MOST_RESTARTS
     while True:
         try:
-            for _, neighbours in groupby(steps, lambda step: step.partitioned_by):
-                try:
-                    bring_up(neighbours)
-                finally:
-                    publish(lake, graph)
+            bring_all_up()
             return list(dict.fromkeys(computed))
         except StaleInputError:
             if not restarts_left:
@@ -52,6 +59,8 @@ def walk(
             restarts_left -= 1
             refit &= not has_pinned
             log.info("Another command has changed the inputs. Catching up.")
+        finally:
+            publish(lake, graph)
 
 
 def _due(

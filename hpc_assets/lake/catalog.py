@@ -1,10 +1,13 @@
 """`catalog.duckdb`: views over explicit file lists, built aside and renamed into place."""
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+import duckdb
 import polars as pl
 from pydantic import BaseModel
 
@@ -49,6 +52,15 @@ def is_served(lake: Lake, graph: Graph) -> bool:
     last = published(lake)
     is_ours = (last.root, last.tables) == (str(lake.root), _names(graph))
     return is_ours and _is_in_place(lake, last.fingerprint)
+
+
+@contextmanager
+def reading(lake: Lake) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Through a copy, since a client that has the catalog open for writing shuts readers out."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copyfile(lake.catalog, Path(folder, lake.catalog.name))
+        with connect(copy, read_only=True) as db:
+            yield db
 
 
 def is_in_final(step: Step, table: Table) -> bool:

@@ -1,6 +1,7 @@
 """Finding slide files, and identifying them by content."""
 
 import hashlib
+import time
 from pathlib import Path
 
 from hpc_assets.errors import StudyError
@@ -32,6 +33,11 @@ def stamp(slide: Path) -> list[int]:
     """Changes whenever the content may have. ctime catches a copy that keeps size and mtime."""
     stats = (part.stat() for part in _parts(slide))
     return [value for s in stats for value in (s.st_size, s.st_mtime_ns, s.st_ctime_ns)]
+
+
+def is_settled(stamp: list[int], seconds: float) -> bool:
+    """By ctime, which every write moves, and which a copying tool cannot set back."""
+    return not seconds or time.time_ns() - max(stamp[2::3]) >= seconds * 1e9
 
 
 def content_hash(slide: Path) -> str:

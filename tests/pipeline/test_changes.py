@@ -5,7 +5,11 @@ import shutil
 import polars as pl
 import pytest
 
+from hpc_assets.defs.running import Request, prepare
 from hpc_assets.errors import StudyError
+from hpc_assets.lake.build import build
+from hpc_assets.lake.commit import Address
+from hpc_assets.lake.packs import Pack
 from hpc_assets.pipeline.images import training
 from tests.study_folder import StudyFolder
 
@@ -90,6 +94,53 @@ def test_new_slides_are_scored_without_moving_a_model_or_an_old_score(study, fin
     assert "1 new" in study.problems("pin_matches_inputs")["training_set"]
 
 
+def test_an_unattended_run_trains_nothing_and_reads_no_old_tile_whatever_was_edited(
+    whole_study, finished_study, monkeypatch
+):
+    study = StudyFolder(whole_study.folder, has_report=False)
+    study.run()
+    study.change(
+        seed=7,
+        tiling={"mpp": 3, "stain": "none"},
+        survival={"separate_arms": [["control"]]},
+        subtyping={"steps": 5, "overlays": 0},
+        watch={"settle_seconds": 0},
+    )
+    for cohort in ("hospital", "trial"):
+        add_slide(study, cohort, f"new-{cohort}", f"NEW-{cohort}")
+    models, old = study.files("models/**/*.*"), {path.stem for path in study.files("pixels/*/*")}
+    read, packs = Pack.read, set()
+    monkeypatch.setattr(Pack, "read", lambda pack, *at: packs.add(pack.key) or read(pack, *at))
+    computed = study.run(unattended=True)
+
+    assert not computed & {step.name for step in study.steps if step.is_fit}
+    assert study.files("models/**/*.*") == models
+    assert packs
+    assert not packs & old
+    for table in ("risk_scores", "subtype_scores"):
+        rows = f"SELECT * EXCLUDE (release), release FROM {table} ORDER BY ALL"
+        new = set(study.sql(rows)) - set(before := finished_study.sql(rows))
+        assert len(study.sql(rows)) == len(before) + len(new)
+        assert {row[-1] for row in new} == {"r1"}
+    assert study.sql(f"SELECT count(*) FROM {HPC_SCORES} WHERE patient_id LIKE 'NEW%'") == [(2,)]
+
+
+def test_many_slides_leaving_at_once_is_an_error_that_keeps_their_scores(study, finished_study):
+    folder = study.folder / "trial/slides"
+    slides = sorted(folder.iterdir())
+    (folder / "old").mkdir()
+    for slide in slides[:11]:
+        slide.rename(folder / "old" / slide.name)
+    study.run("slides")
+    shutil.rmtree(folder / "old")
+    with pytest.raises(StudyError, match=r"11 of 26 slides have left .*--allow-removal"):
+        study.run()
+    assert study.sql(SCORES) == finished_study.sql(SCORES)
+    graph, _ = prepare(study.open()[1].study, Request(allow_removal=True))
+    slides = build(graph.open_lake(), graph, Address("slides", "trial")).commit.tables["slides"]
+    assert slides.rows == 15
+
+
 def test_a_refit_takes_in_new_slides_and_keeps_the_folds(study, finished_study):
     add_slide(study, "hospital", "new", "A-NEW")
     assert study.run(refit=True) >= MODELS
@@ -107,6 +158,13 @@ def test_new_follow_up_moves_models_only_on_a_refit_and_redoes_only_statistics(
     assert not study.run(refit=True) & IMAGE_WORK
     assert study.sql(SCORES) != finished_study.sql(SCORES)
     assert study.sql("FROM folds") == finished_study.sql("FROM folds")
+    assert study.sql("SELECT DISTINCT release FROM risk_scores") == [("r2",)]
+
+    study.change(release="r1")
+    assert not study.run() & (IMAGE_WORK | MODELS | {"risk_scores"})
+    assert study.sql(SCORES) == finished_study.sql(SCORES)
+    with pytest.raises(StudyError, match="remove its `release` line"):
+        prepare(study.open()[1].study, Request(refit=True))
 
 
 def test_a_renamed_slide_is_not_tiled_or_trained_on_again(study, finished_study):

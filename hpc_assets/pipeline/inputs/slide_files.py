@@ -9,12 +9,15 @@ from pydantic import BaseModel
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_record
+from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.pipeline.spreading import map_slides
-from hpc_assets.slides.files import content_hash, find_slides, stamp
+from hpc_assets.pipeline.withdrawal.intake import slides_to_read
+from hpc_assets.slides.files import content_hash, is_settled, stamp
 from hpc_assets.slides.header import BadSlideError, Header, read_header
 from hpc_assets.workers import Lost
 
 STILL_CHANGING = "The file changed while it was read. Run again once it is whole."
+_BEING_COPIED = "The file may still be being copied, and is left for the next run."
 
 
 class SlideFile(BaseModel):
@@ -24,6 +27,8 @@ class SlideFile(BaseModel):
     fault: str | None = None
     lost_within_s: float | None = None
     """The time limit under which reading it crashed or hung."""
+    is_withdrawn: bool = False
+    """It has a withdrawn patient's bytes, of which nothing is recorded."""
 
 
 def lost_reason(lost: Lost) -> str:
@@ -31,8 +36,8 @@ def lost_reason(lost: Lost) -> str:
 
 
 def read_slide_files(work: Work) -> dict[Path, SlideFile]:
-    """Every slide in the cohort's folder, in path order."""
-    paths = find_slides(work.study.cohorts[work.cohort].slides)
+    """Every slide in the cohort's folder, in path order, but for withdrawn patients'."""
+    paths, register = slides_to_read(work), read_register(work.lake)
     limit = work.study.compute.slide_time_limit_s
 
     def cache(path: Path) -> Path:
@@ -49,16 +54,22 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
             continue
         if known and known.stamp == now and known.lost_within_s in (None, limit):
             files[path] = known
+        elif not is_settled(now, work.settle_seconds):
+            files[path] = (known or SlideFile()).model_copy(update={"fault": _BEING_COPIED})
         else:
             unread.append((path, now))
     for (path, now), result in map_slides(work, "Reading slides", _read, unread, itemgetter(0)):
         if isinstance(result, Lost):
             result = SlideFile(stamp=now, fault=lost_reason(result), lost_within_s=limit)
         # Other faults are quick to find again, and a new OpenSlide may mend them.
-        if result.sha256 or result.lost_within_s:
+        if (result.sha256 or result.lost_within_s) and not register.has_content(result.sha256):
             write_atomically(cache(path), result.model_dump_json())
         files[path] = result
-    return {path: files[path] for path in paths}
+    for path, file in files.items():
+        if register.has_content(file.sha256):
+            files[path] = SlideFile(stamp=file.stamp, is_withdrawn=True)
+            write_atomically(cache(path), files[path].model_dump_json())
+    return {path: files[path] for path in paths if not files[path].is_withdrawn}
 
 
 def _read(item: tuple[Path, list[int]]) -> SlideFile:

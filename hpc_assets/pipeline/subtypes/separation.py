@@ -1,12 +1,16 @@
 """Whether the subtype models' features still show which cohort a tile is from."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from hpc_assets.lake.files import digest
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
+from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.subtypes.ensemble import ENSEMBLE_SETTINGS, MODELS, Ensembles
@@ -22,7 +26,14 @@ from hpc_assets.subtypes.separation import LEAST_PATIENTS, separation
 
 MOST_PATIENTS = 40
 TILES_EACH = 16
+_VERSION = 2
 
+_FEATURES = Table(
+    "separation_features",
+    "One model's features for some tiles of one slide.",
+    (Column("position", "INTEGER", "The tile's row."), Column("features", "FLOAT[]", "Features.")),
+    key=("position",),
+)
 COHORT_SEPARATION = Table(
     "cohort_separation",
     "How well each subtype model's features tell a cohort's tiles from the discovery cohort's.",
@@ -48,6 +59,7 @@ COHORT_SEPARATION = Table(
     reads=(SUBTYPE_TILING, SUBTYPE_SLIDES, SUBTYPE_TRAINING_SET, SUBTYPE_VARIANTS, FOLDS, *MODELS),
     partitioned_by=("cohort",),
     settings=(*ENSEMBLE_SETTINGS, "discovery", "subtype_plans", "seed"),
+    version=_VERSION,
     lock="device",
 )
 def cohort_separation(work: Work) -> None:
@@ -79,15 +91,24 @@ def _few(slides: pl.DataFrame) -> pl.DataFrame:
 def _features(
     work: Work, ensembles: Ensembles, variant: str, fold: str, slides: pl.DataFrame
 ) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-    """Of random tiles, each with the row of its slide."""
-    from hpc_assets.subtypes.prediction import features
+    """Of random tiles, each with the row of its slide. A slide is read once for each model."""
+    recipe = digest(_VERSION, ensembles.key(variant, fold), work.study.seed)
 
-    rng = np.random.default_rng(work.study.seed)
-    chosen = [
-        (Pack(work.lake.root, pack), rng.choice(count, min(count, TILES_EACH), replace=False))
+    def compute(pack: str, count: int) -> pl.DataFrame:
+        from hpc_assets.subtypes.prediction import features
+
+        rng = np.random.default_rng([work.study.seed, int(pack, 16)])
+        rows = rng.choice(count, min(count, TILES_EACH), replace=False)
+        reader = subtype_reader(work, [(Pack(work.lake.root, pack), rows)])
+        (network,) = ensembles.networks(variant, fold)
+        batches = reader.in_order(ensembles.batch_size(), "Batches")
+        found = np.concatenate([features(network, batch, ensembles.device) for batch in batches])
+        return pl.DataFrame({"position": rows, "features": found})
+
+    shards = [
+        work.lake.shard(_FEATURES, digest(recipe, pack), {}, partial(compute, pack, count))
         for pack, count in slides.rows()
     ]
-    (network,) = ensembles.networks(variant, fold)
-    batches = subtype_reader(work, chosen).in_order(ensembles.batch_size(), "Batches")
-    found = [features(network, batch, ensembles.device) for batch in batches]
-    return np.concatenate(found), np.arange(len(chosen)).repeat([len(rows) for _, rows in chosen])
+    found = read_files(shards, "features").to_series()
+    counts = slides["n_tiles"].clip(upper_bound=TILES_EACH)
+    return found.explode().to_numpy().reshape(len(found), -1), np.arange(len(shards)).repeat(counts)

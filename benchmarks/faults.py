@@ -1,0 +1,162 @@
+"""Kills `hpc run` at random moments, fills its disk, and checks what is left.
+
+    python -m benchmarks.faults FOLDER --kills 50 --small-disk FOLDER_ON_A_SMALL_DISK
+
+After each fault the catalog must be readable and consistent, and the next run must end with the
+tables of an undisturbed one. The study is synthetic. The small disk is filled to the last byte, so
+make one for the purpose: `mount -t tmpfs -o size=200m tmpfs FOLDER_ON_A_SMALL_DISK`.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from benchmarks.catalog_checks import assert_consistent, contents
+from hpc_assets.demo.study import write_demo
+
+_LARGEST_SMALL_DISK = 2**30
+_TINY = {
+    "encoder": {"max_steps": 20, "batch_size": 32, "dimensions": 16},
+    "atlas": {"tiles": 200, "neighbours": 8, "resolutions": [1.0]},
+    "folds": {"count": 2},
+    "survival": {"min_tiles": 2, "alpha_count": 4, "bootstrap_draws": 20},
+    "biology": {"permutations": 20},
+    "subtyping": {"mpp": 2.0, "steps": 5, "min_patients": 2, "permutations": 19, "overlays": 1},
+    "compute": {"workers": 1, "checkpoint_seconds": 1},
+}
+
+
+@dataclass
+class Scenario:
+    """One command on one lake, which is put back before each trial."""
+
+    study: Path
+    options: list[str]
+    start: Path
+    seconds: float = 0
+    before: dict[str, str] = field(default_factory=dict)
+    after: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def lake(self) -> Path:
+        return Path(self.study.parent, yaml.safe_load(self.study.read_text()).get("lake", "lake"))
+
+    def rehearse(self) -> None:
+        self.lake.mkdir(exist_ok=True)
+        shutil.copytree(self.lake, self.start)
+        self.before, started = contents(self.lake), time.monotonic()
+        self.finish()
+        self.seconds, self.after = time.monotonic() - started, contents(self.lake)
+        assert self.after != self.before, "The run changes nothing, so no fault could show."
+
+    def reset(self) -> None:
+        shutil.rmtree(self.lake)
+        shutil.copytree(self.start, self.lake)
+
+    def launch(self) -> subprocess.Popen[str]:
+        command = [sys.executable, "-m", "hpc_assets", "run", "--study", str(self.study)]
+        return subprocess.Popen(
+            command + self.options,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            process_group=0,
+        )
+
+    def finish(self) -> None:
+        with self.launch() as run:
+            _, log = run.communicate()
+        assert run.returncode == 0, log
+
+    def recover(self) -> str:
+        """Checks the catalog, and then the next run. Returns which scores were being served."""
+        left = contents(self.lake)
+        assert_consistent(self.lake)
+        states = {"old": self.before, "new": self.after}
+        served = [n for n, s in states.items() if s.get("risk_scores") == left.get("risk_scores")]
+        assert served or not self.before, "The scores are neither the old ones nor the new."
+        self.finish()
+        assert_consistent(self.lake)
+        found = contents(self.lake)
+        differing = [name for name in found | self.after if found.get(name) != self.after.get(name)]
+        assert not differing, f"These tables differ from an undisturbed run's: {differing}"
+        return f"{served[0] if served and self.before else 'first'} scores served"
+
+
+def kill(scenario: Scenario, rng: random.Random) -> str:
+    while True:
+        scenario.reset()
+        moment, is_whole_group = rng.uniform(0, scenario.seconds), rng.random() < 0.5
+        with scenario.launch() as run:
+            try:
+                _, log = run.communicate(timeout=moment)
+                assert run.returncode == 0, log
+                continue
+            except subprocess.TimeoutExpired:
+                (os.killpg if is_whole_group else os.kill)(run.pid, signal.SIGKILL)
+            last = ["start", *run.communicate()[1].splitlines()][-1]
+        return f"killed at {moment:.1f} s, after '{last[:60]}'; {scenario.recover()}"
+
+
+def fill_disk(scenario: Scenario, rng: random.Random) -> str:
+    """Leaves a random part of the room that the run needs."""
+    scenario.reset()
+    free = shutil.disk_usage(scenario.lake).free
+    assert free < _LARGEST_SMALL_DISK, f"{scenario.lake} is not on a small disk."
+    ballast = scenario.lake.with_name("ballast")
+    room = rng.randrange(2**18, 2**20)
+    with ballast.open("wb") as file:
+        os.posix_fallocate(file.fileno(), 0, free - room)
+    with scenario.launch() as run:
+        _, log = run.communicate()
+    assert_consistent(scenario.lake)
+    ballast.unlink()
+    assert run.returncode == 1, log
+    assert "disk" in log.splitlines()[-1], log
+    assert "Traceback" not in log, log
+    return f"{room // 1024} kB left: '{log.splitlines()[-1][:90]}'; {scenario.recover()}"
+
+
+def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
+    """Returns study.yaml, and slides that are hidden until they arrive."""
+    study = write_demo(folder, patients=16, grid=4)
+    settings = yaml.safe_load(study.read_text()) | _TINY | {"lake": str(lake)}
+    study.write_text(yaml.safe_dump(settings), encoding="utf-8")
+    late = folder.glob("*/slides/SYN-?01[56]-A.svs")
+    return study, [slide.rename(slide.with_name(f".{slide.name}")) for slide in late]
+
+
+def main(folder: Path, kills: int, small_disk: Path | None, seed: int) -> None:
+    rng = random.Random(seed)
+    study, late = write_study(folder / "study", (small_disk or folder) / "lake")
+    shares = {"first run": 0.2, "new slides": 0.5, "refit": 0.3}
+    plan = rng.choices(list(shares), list(shares.values()), k=kills)
+    for name in shares:
+        for slide in late if name == "new slides" else ():
+            slide.rename(slide.with_name(slide.name[1:]))
+        scenario = Scenario(study, ["--refit"] * (name == "refit"), folder / name)
+        scenario.rehearse()
+        print(f"{name}: {scenario.seconds:.0f} s undisturbed, {len(scenario.after)} tables")
+        for fault in [kill] * plan.count(name) + [fill_disk] * bool(small_disk):
+            print(f"  {fault(scenario, rng)}", flush=True)
+    print(f"All {kills} kills passed" + (", and so did the full disks." if small_disk else "."))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--small-disk", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    disk = given.small_disk and given.small_disk.absolute()
+    main(given.folder.absolute(), given.kills, disk, given.seed)

@@ -1,0 +1,98 @@
+"""The sensor and the schedule. Both start the job `apply`, which never trains."""
+
+import time
+from pathlib import Path
+
+import dagster as dg
+from pydantic import BaseModel
+
+from hpc_assets.defs.instance import fail_dead_runs
+from hpc_assets.errors import StudyError
+from hpc_assets.pipeline.arrivals import PATIENCE_SECONDS, look
+from hpc_assets.pipeline.opening import NoReleaseError, open_study
+from hpc_assets.study.model import Study
+
+APPLY = "apply"
+_RETRY_SECONDS = 3600
+_UNFINISHED = [
+    dg.DagsterRunStatus.QUEUED,
+    dg.DagsterRunStatus.STARTING,
+    dg.DagsterRunStatus.STARTED,
+]
+
+
+class _Cursor(BaseModel):
+    seen: str = ""
+    """The files' fingerprint at the last tick."""
+    applied: str = ""
+    """Their fingerprint when a run was last asked for."""
+    waiting_since: float | None = None
+
+
+def sensor_of(study: Study, path: Path) -> dg.SensorDefinition:
+    status = dg.DefaultSensorStatus
+
+    @dg.sensor(
+        job_name=APPLY,
+        minimum_interval_seconds=study.watch.interval_seconds,
+        default_status=status.RUNNING if study.watch.enabled else status.STOPPED,
+    )
+    def new_files(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        """Scores new, changed and removed slides and tables, once they have stopped changing."""
+        cursor = _Cursor.model_validate_json(context.cursor or "{}")
+        try:
+            reason = _why_wait(context.instance, path, cursor)
+        except NoReleaseError as error:
+            reason = str(error)
+        context.update_cursor(cursor.model_dump_json())
+        return dg.SkipReason(reason) if reason else dg.RunRequest()
+
+    return new_files
+
+
+def schedules_of(study: Study) -> list[dg.ScheduleDefinition]:
+    if study.schedule is None:
+        return []
+    try:
+        schedule = dg.ScheduleDefinition(
+            name="scheduled_apply",
+            job_name=APPLY,
+            cron_schedule=study.schedule,
+            execution_timezone=study.timezone,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+            description="Scores new slides at the times that `schedule` in study.yaml gives.",
+        )
+    except dg.DagsterInvalidDefinitionError as error:
+        raise StudyError(
+            f"Correct `schedule` or `timezone` in study.yaml, as in `0 2 * * 1` for Mondays at "
+            f"02:00, and `Europe/London`. {error}"
+        ) from error
+    return [schedule]
+
+
+def _why_wait(instance: dg.DagsterInstance, path: Path, cursor: _Cursor) -> str | None:
+    """Moves the cursor on. The study is read afresh, since the daemon runs for months."""
+    lake, graph = open_study(path, unattended=True)
+    sighting, now = look(graph.study, path), time.time()
+    # Two looks that agree do not depend on the file server's clock.
+    is_moving, cursor.seen = sighting.fingerprint != cursor.seen, sighting.fingerprint
+    fail_dead_runs(instance, lake.root)
+    if sighting.fingerprint == cursor.applied and not _is_retry_due(instance, now):
+        cursor.waiting_since = None
+        return "No slide or table has changed."
+    cursor.waiting_since = cursor.waiting_since or now
+    if (is_moving or sighting.copying) and now - cursor.waiting_since < PATIENCE_SECONDS:
+        return f"Waiting for copies to finish: {', '.join(sighting.copying[:3]) or 'new files'}."
+    if lake.is_locked("walk") or instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED), limit=1):
+        return "Files have changed. Waiting for another run to end."
+    # Slides that are still being copied are left out, so another run has to follow.
+    cursor.applied, cursor.waiting_since = "" if sighting.copying else sighting.fingerprint, None
+    return None
+
+
+def _is_retry_due(instance: dg.DagsterInstance, now: float) -> bool:
+    """A full disk or a lost mount may mend without any file changing."""
+    return any(
+        record.dagster_run.is_failure and now - (record.end_time or 0) >= _RETRY_SECONDS
+        for record in instance.get_run_records(dg.RunsFilter(job_name=APPLY), limit=1)
+    )

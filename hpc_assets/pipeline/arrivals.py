@@ -1,0 +1,59 @@
+"""A quick look at all of a study's files, to tell when any has changed or is being copied."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hpc_assets.errors import StudyError
+from hpc_assets.folders import printable
+from hpc_assets.inputs.outlines.folder import find_outline_files
+from hpc_assets.lake.files import digest
+from hpc_assets.progress import log
+from hpc_assets.slides.files import find_slides, is_settled, stamp
+from hpc_assets.study.model import Study, TableSource
+
+PATIENCE_SECONDS = 3600
+"""How long copying may put a run off."""
+
+
+class Sighting(NamedTuple):
+    fingerprint: str
+    copying: list[str]
+
+
+def look(study: Study, study_file: Path) -> Sighting:
+    """No file is opened. A slide folder that is missing or empty is an error."""
+    slides = (path for cohort in study.cohorts.values() for path in find_slides(cohort.slides))
+    return _sight([study_file, *_other_files(study), *slides], study)
+
+
+def wait_for_tables(study: Study) -> None:
+    """A slide that is being copied can be left for later, but half a table looks like a whole."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while copying := _sight(list(_other_files(study)), study).copying:
+        if time.monotonic() > deadline:
+            raise StudyError(f"{copying[0]} keeps changing. Copy it aside, and move it into place.")
+        log.info(f"Waiting until {copying[0]} has stopped changing")
+        time.sleep(study.watch.settle_seconds / 2)
+
+
+def _sight(paths: list[Path], study: Study) -> Sighting:
+    stamps = {}
+    for path in paths:
+        # The run says what is wrong with a file that is gone.
+        with suppress(OSError):
+            stamps[str(path)] = stamp(path)
+    seconds = study.watch.settle_seconds
+    copying = [printable(path) for path, at in stamps.items() if not is_settled(at, seconds)]
+    return Sighting(digest(stamps), copying)
+
+
+def _other_files(study: Study) -> Iterator[Path]:
+    yield from (given for given in (study.gene_sets, study.release) if isinstance(given, Path))
+    for name, cohort in study.cohorts.items():
+        yield from (source.path for _, source in cohort if isinstance(source, TableSource))
+        plan = study.subtype_plans.get(name)
+        if cohort.annotations and plan and plan.region == "outlines":
+            yield from find_outline_files(cohort.annotations)

@@ -112,7 +112,7 @@ def test_a_name_is_new_and_no_path(tmp_path, name, cause):
     run(tmp_path, 5, seed=2)
     with pytest.raises(StudyError, match=cause):
         check_new_name(Lake(tmp_path), name)
-    with pytest.raises(StudyError, match="no release 'r7'. Choose from: r1"):
+    with pytest.raises(StudyError, match=r"no release 'r7'\. Choose from: r1"):
         find_release(Lake(tmp_path), "r7")
 
 

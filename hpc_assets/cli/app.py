@@ -90,8 +90,7 @@ def run(
     if dry_run:
         from hpc_assets.cli.plan import print_plan
 
-        graph, steps = prepare(load_study(study_path(study)), request)
-        print_plan(graph.open_lake(), graph, steps, refit)
+        print_plan(*prepare(load_study(study_path(study)), request), refit)
     else:
         from hpc_assets.cli.summary import print_run
 

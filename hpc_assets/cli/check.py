@@ -21,10 +21,11 @@ from hpc_assets.inputs.rna_scores import read_rna_scores
 from hpc_assets.inputs.rows import file_sha256
 from hpc_assets.inputs.subtypes import read_subtypes
 from hpc_assets.inputs.traits import read_traits
-from hpc_assets.lake.build import StaleInputError, build, rehearse
+from hpc_assets.lake.build import StaleInputError, build
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.rehearsal import rehearse
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.bundle.lacking import unmet_subtyping
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
@@ -86,7 +87,7 @@ def _drift_of_other_pins(lake: Lake, graph: Graph) -> list[Problem]:
     """Only a run pins a new arm or covariate, so what this check finds can still be mended."""
     names = (step.name for step in graph.steps.values() if DRIFT in step.checks)
     pins = [Address(name) for name in names if name != TRAINING_SET.name]
-    return [found for pin in pins if lake.head(pin) for found in rehearse(lake, graph, pin)[DRIFT]]
+    return [found for pin in pins if lake.head(pin) for found in rehearse(graph, pin)[DRIFT]]
 
 
 def _build_inputs(lake: Lake, graph: Graph) -> tuple[list[Commit], list[str]]:

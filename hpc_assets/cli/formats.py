@@ -2,6 +2,7 @@
 
 import csv
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from itertools import islice
@@ -19,6 +20,13 @@ Rows = Iterable[Sequence[Any]]
 
 _MOST_TABLE_ROWS = 200
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def wrapped(text: str, indent: int = 0) -> str:
+    """Paths and ids stay whole, so that they can be copied."""
+    first, rest = " " * indent, " " * (indent + 2 if indent else 0)
+    wrapper = textwrap.TextWrapper(100, first, rest, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.splitlines()))
 
 
 def write_table(names: Sequence[str], rows: Rows) -> None:

@@ -1,7 +1,8 @@
 """`hpc sql`."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import duckdb
@@ -33,17 +34,23 @@ def list_ready_queries() -> None:
 def print_query(
     lake: Lake, graph: Graph, query: str, output: str, assignments: Sequence[str] = ()
 ) -> None:
+    with catalog_of(lake, graph) as db:
+        text = _text(query)
+        result = db.execute(text, _parameters(db, text, assignments))
+        names = [column[0] for column in result.description]
+        batches = iter(lambda: result.fetchmany(2048), [])
+        WRITERS[output](names, (row for batch in batches for row in batch))
+
+
+@contextmanager
+def catalog_of(lake: Lake, graph: Graph) -> Iterator[duckdb.DuckDBPyConnection]:
     if not any(map(lake.head, graph.all_addresses())):
         raise StudyError(f"The lake {lake.root} is empty. Run `hpc check` or `hpc run` first.")
     if not is_served(lake, graph):
         publish(lake, graph)
     try:
         with reading(lake) as db:
-            text = _text(query)
-            result = db.execute(text, _parameters(db, text, assignments))
-            names = [column[0] for column in result.description]
-            batches = iter(lambda: result.fetchmany(2048), [])
-            WRITERS[output](names, (row for batch in batches for row in batch))
+            yield db
     except duckdb.IOException as error:
         hint = "If files are gone from the lake, `hpc run` restores them."
         raise StudyError(f"{error}\n{hint}") from error

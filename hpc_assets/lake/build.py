@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from hpc_assets.errors import Problem, StudyError
+from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import NOTES, Address, Commit, Stored
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
-from hpc_assets.lake.step import Work, settings_of
+from hpc_assets.lake.step import Step, Work, settings_of
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.progress import log
@@ -99,15 +99,23 @@ def build(
         return _reuse_or_compute(lake, graph, address, refit, run_id)
 
 
-def rehearse(lake: Lake, graph: Graph, address: Address) -> dict[str, list[Problem]]:
-    """What a step would report, without committing its result."""
-    step, inputs = graph.steps[address.asset], Snapshot(lake, graph).inputs(address)
-    work = Work(
-        graph.study, lake, address, inputs, lake.head(address), lake.root / "scratch", False
+def commit_of(
+    work: Work, step: Step, reads: dict[str, dict[str, str]], run_id: str | None = None
+) -> Commit:
+    """The manifest of finished work."""
+    settings = settings_of(work.study, step.settings)
+    return Commit(
+        address=work.address,
+        key=digest(work.address, step.version, settings, reads),
+        version=step.version,
+        settings=settings,
+        reads=reads,
+        tables=work.tables,
+        problems=read_register(work.lake).scrubbed(work.cohort, work.problems),
+        facts=work.facts,
+        committed_at=datetime.now(UTC),
+        run_id=run_id,
     )
-    with lake.lock(step.lock or str(address)):
-        step.run(work)
-    return work.problems
 
 
 def held_commit(lake: Lake, graph: Graph, address: Address) -> Commit | None:
@@ -157,18 +165,7 @@ def _reuse_or_compute(
     if not step.always_runs:
         log.info(f"Computing {address}")
     step.run(work)
-    commit = Commit(
-        address=address,
-        key=key,
-        version=step.version,
-        settings=settings,
-        reads=reads,
-        tables=work.tables,
-        problems=read_register(lake).scrubbed(work.cohort, work.problems),
-        facts=work.facts,
-        committed_at=datetime.now(UTC),
-        run_id=run_id,
-    )
+    commit = commit_of(work, step, reads, run_id)
     if head and was_intact and head.has_result_of(commit):
         return Built(head, is_new=False)
     lake.commit(commit)

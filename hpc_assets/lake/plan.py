@@ -3,19 +3,18 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
 from hpc_assets.errors import StudyError
-from hpc_assets.lake.build import Snapshot, held_commit
+from hpc_assets.lake.build import Snapshot, commit_of, held_commit
 from hpc_assets.lake.causes import Cause, Recipe, row_changes
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.rehearsal import Stage
+from hpc_assets.lake.rehearsal import Stage, TooCostlyError
 from hpc_assets.lake.step import Step, settings_of
 from hpc_assets.lake.store import read_record
 from hpc_assets.progress import log
@@ -102,7 +101,7 @@ class _Planner(Snapshot):
         elif unsure:
             forecast = self._before_its_sources(address, recipe, head, causes, runs_anyway)
         elif runs_anyway and head and not step.retries:
-            forecast = self._rehearsed(address, recipe, head, causes, gone)
+            forecast = self._rehearsed(address, head, causes, gone)
         else:
             forecast = self._by_key(address, recipe, head, causes, gone, runs_anyway)
         self._missed |= gone
@@ -127,22 +126,15 @@ class _Planner(Snapshot):
         return Forecast(Verdict.certain, causes)
 
     def _rehearsed(
-        self, address: Address, recipe: Recipe, head: Commit, causes: list[Cause], gone: set[str]
+        self, address: Address, head: Commit, causes: list[Cause], gone: set[str]
     ) -> Forecast:
         step = self._graph.steps[address.asset]
         work = self._stage.work(self._graph, address, self.inputs(address), head, self._refit)
-        step.run(work)
-        commit = Commit(
-            address=address,
-            key=digest(address, recipe.version, recipe.settings, recipe.reads),
-            version=recipe.version,
-            settings=recipe.settings,
-            reads=self.reads(address),
-            tables=work.tables,
-            problems=work.problems,
-            facts=work.facts,
-            committed_at=datetime.now(UTC),
-        )
+        try:
+            step.run(work)
+        except TooCostlyError:
+            return Forecast(Verdict.certain, causes or [Cause("never")])
+        commit = commit_of(work, step, self.reads(address))
         if head.has_result_of(commit):
             if not gone:
                 return Forecast(Verdict.current, commit=head)

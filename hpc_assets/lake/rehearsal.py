@@ -1,7 +1,7 @@
 """Running a step to see what it would give, without a commit, a lock or a table in the lake."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +14,11 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import Lake
+from hpc_assets.lake.withdrawals import read_register
+
+
+class TooCostlyError(Exception):
+    """The step would compute a shard, so it is due, and its rehearsal ends."""
 
 
 class Stage(Lake):
@@ -28,6 +33,13 @@ class Stage(Lake):
         stored = self._aside.put(table, frame, model)
         self._staged.update(stored.files.values())
         return stored
+
+    def shard(
+        self, table: Table, key: str, labels: Mapping[str, str], compute: Callable[[], pl.DataFrame]
+    ) -> Path:
+        if not (path := Path(self.shard_file(table, key, labels))).exists():
+            raise TooCostlyError
+        return path
 
     def paths(self, parts: Iterable[Stored]) -> list[Path]:
         files = (file for stored in parts for file in stored.files.values())
@@ -52,7 +64,9 @@ def staged(graph: Graph) -> Iterator[Stage]:
     """A lake that does not exist yet is not created."""
     with tempfile.TemporaryDirectory() as folder:
         exists = (graph.study.lake / "lake.json").exists()
-        yield Stage(graph.open_lake() if exists else Lake(Path(folder)), Path(folder))
+        lake = graph.open_lake() if exists else Lake(Path(folder))
+        lake.refuse_during_withdrawal()
+        yield Stage(lake, Path(folder))
 
 
 def rehearse(graph: Graph, address: Address) -> dict[str, list[Problem]]:
@@ -61,4 +75,4 @@ def rehearse(graph: Graph, address: Address) -> dict[str, list[Problem]]:
         inputs = Snapshot(stage, graph).inputs(address)
         work = stage.work(graph, address, inputs, stage.head(address))
         graph.steps[address.asset].run(work)
-    return work.problems
+        return read_register(stage).scrubbed(work.cohort, work.problems)

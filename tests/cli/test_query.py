@@ -8,6 +8,7 @@ from hpc_assets.errors import StudyError
 from tests.study_folder import StudyFolder
 
 ASSIGNMENTS = {"why_high_risk": ["patient=syn-t001"], "hpc_pathways": ["hpc=0"]}
+ASSIGNMENTS |= {name: ["patient=syn-t001"] for name in ready_queries() if name.startswith("trace_")}
 
 
 @pytest.fixture

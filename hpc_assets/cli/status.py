@@ -1,0 +1,163 @@
+"""`hpc status`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import to_json
+
+from hpc_assets.cli.formats import wrapped, write_table
+from hpc_assets.cli.plan import plan_lines, training_lines
+from hpc_assets.cli.reasons import TRAINING_DATA, reasons, shown
+from hpc_assets.cli.slide_counts import STATUSES, SlideCounts, count_slides
+from hpc_assets.cli.summary import print_header
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs.spelling import listed
+from hpc_assets.lake.catalog import published
+from hpc_assets.lake.causes import RowChanges
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.plan import Plan, Verdict, plan_run, without_warnings
+from hpc_assets.lake.rehearsal import Stage, staged
+from hpc_assets.lake.releases import all_releases
+from hpc_assets.pipeline.inputs.moves import moves_since
+from hpc_assets.study.left_out import left_out
+from hpc_assets.study.model import Study
+from hpc_assets.study.pinned import differences
+
+
+@dataclass
+class ReleaseStatus:
+    served: str | None
+    held: str | None
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    training_data: dict[str, RowChanges] | None = None
+    """What has moved since the held release, or else the served one. None if it is not known."""
+    error: str | None = None
+
+
+def print_status(study: Study, graph: Graph, as_json: bool) -> None:
+    """`study` is as its file has it, and `graph` is under the release that it holds."""
+    with staged(graph) as stage:
+        is_running = _is_running(stage)
+        plan = plan_run(stage, graph, graph.steps.values())
+        why = reasons(stage, graph, plan)
+        cohorts = [count_slides(stage, graph, plan, name) for name in study.cohorts]
+        release, is_waiting = _release_status(stage, study, graph), _is_waiting(stage, graph)
+        training = list(training_lines(stage, graph, plan))
+    if as_json:
+        status = {
+            "is_synthetic": study.synthetic,
+            "is_running": is_running,
+            "is_catalog_waiting": is_waiting,
+            "cohorts": cohorts,
+            "release": release,
+            "stale": list(_stale(plan, why)),
+            "left_out": [{"analysis": a.analysis, "needs": a.needs} for a in left_out(graph.study)],
+        }
+        print(to_json(status, indent=1).decode())
+    else:
+        print_header(study)
+        _print_cohorts(cohorts)
+        print("", *_release_lines(release), "", sep="\n")
+        if is_running:
+            print("A run is in progress, so what follows may be under way.")
+        if is_waiting:
+            print("The catalog serves the earlier results until a whole run has caught up.")
+        print(*plan_lines(graph, plan, why), *map(wrapped, training), sep="\n")
+        if absent := list(left_out(graph.study)):
+            print("\nLeft out, for want of a key in study.yaml:")
+            print(*(wrapped(f"{each.analysis}: {each.needs}", 2) for each in absent), sep="\n")
+    has_failed = any(forecast.verdict == Verdict.fails for forecast in plan.values())
+    if has_failed or release.error or any(each.error for each in cohorts):
+        raise StudyError("The status is not complete. Mend the errors that it lists.")
+
+
+def _is_running(stage: Stage) -> bool:
+    """A backfill in the UI takes no turn among whole runs, but each of its runs holds a lock."""
+    runs = (f"../running/{marker.stem}" for marker in stage.root.glob("running/*.run"))
+    return any(map(stage.is_locked, ("walk", *runs)))
+
+
+def _is_waiting(stage: Stage, graph: Graph) -> bool:
+    served = published(stage).commits
+    heads = filter(None, map(stage.head, graph.all_addresses()))
+    return any(served.get(str(head.address)) != head for head in heads)
+
+
+def _release_status(stage: Stage, study: Study, graph: Graph) -> ReleaseStatus:
+    status = ReleaseStatus(published(stage).release, graph.held.name if graph.held else None)
+    served = (each for each in all_releases(stage) if each.name == status.served)
+    if release := graph.held or next(served, None):
+        status.settings = {
+            name: {"release": pinned, "study": own}
+            for name, (pinned, own) in differences(study, release.settings).items()
+        }
+        if release.bundle:
+            return status
+        try:
+            with without_warnings():
+                moves = dict(moves_since(stage, graph, release))
+            status.training_data = {
+                name: moves[table] for table, name in TRAINING_DATA.items() if moves.get(table)
+            }
+        except (StudyError, OSError) as error:
+            status.error = str(error)
+    return status
+
+
+def _stale(plan: Plan, why: dict[Any, list[str]]) -> Iterator[dict[str, object]]:
+    for address, texts in why.items():
+        causes = plan[address].causes
+        yield address._asdict() | {
+            "verdict": plan[address].verdict,
+            "reasons": texts,
+            "changed_sources": [cause.subject for cause in causes if cause.kind == "source"],
+            "only_if_changed": [cause.subject for cause in causes if cause.kind == "unsure"],
+        }
+
+
+def _print_cohorts(cohorts: list[SlideCounts]) -> None:
+    rows = (
+        (
+            each.cohort,
+            sum(each.by_status.values()),
+            *each.by_status.values(),
+            len(each.unusual),
+            "not known" if each.error else str(each.since_served),
+        )
+        for each in cohorts
+    )
+    write_table(("cohort", "slides", *STATUSES, "unusual", "not yet served"), rows)
+    for each in cohorts:
+        if each.error:
+            print(wrapped(f"Cohort {each.cohort} is shown as last read. {each.error}"))
+        if each.unusual:
+            names = f"{listed(each.unusual, 5)}. See `hpc sql unusual_slides`"
+            print(wrapped(f"Unlike the training slides, in cohort {each.cohort}: {names}."))
+
+
+def _release_lines(status: ReleaseStatus) -> Iterator[str]:
+    name = status.held or status.served
+    if name is None:
+        yield "No release is served yet. `hpc run` makes one."
+        return
+    if status.held and status.held != status.served:
+        served = f"release {status.served}" if status.served else "none"
+        yield f"study.yaml holds release {name}, but the catalog serves {served} until a run."
+    else:
+        yield f"Release {name} is served{', and study.yaml holds it' if status.held else ''}."
+    if status.error:
+        yield wrapped(f"It is not known whether its training data have moved. {status.error}")
+    elif status.training_data:
+        yield f"The training data have moved since {name}. Only a refit takes that in:"
+        yield from (f"  {kind}: {changes}" for kind, changes in status.training_data.items())
+    elif status.training_data is None:
+        yield "It comes from a bundle, so its training data are not in this study."
+    else:
+        yield f"The training data have not moved since {name}."
+    if status.settings:
+        effect = "The release's apply" if status.held else "`hpc run` applies them"
+        yield f"Settings in study.yaml differ from those of {name}. {effect}:"
+        for setting, values in status.settings.items():
+            own, pinned = shown(values["study"]), shown(values["release"])
+            yield wrapped(f"{setting}: {own}, where {name} has {pinned}", 2)

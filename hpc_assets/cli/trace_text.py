@@ -1,0 +1,114 @@
+"""A patient's trace, for a reader."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hpc_assets.cli.formats import wrapped, write_table
+from hpc_assets.cli.reasons import shown
+from hpc_assets.study.pinned import flattened
+
+Row = dict[str, Any]
+
+
+def print_patient(trace: Row, assets: Sequence[str]) -> None:
+    """`assets` are in running order."""
+    releases = {row["release"] for row in (*trace["scores"], *trace["subtype"])} - {None}
+    release = "".join(f", release {name}" for name in releases)
+    print(f"\nPatient {trace['patient_id']}, cohort {trace['cohort']}{release}")
+    if trace["why_unscored"]:
+        print(wrapped(f"No HPC score. {trace['why_unscored']}"))
+    _print_scores(trace["scores"])
+    _print_subtype(trace["subtype"])
+    _print_hpcs(trace["hpcs"])
+    _print_tiles(trace["tiles"])
+    _print_slides(trace["slides"])
+    place = {asset: position for position, asset in enumerate(assets)}
+    stages = (stage for stage in trace["stages"] if stage["fold"] in (None, "all"))
+    _print_stages(sorted(stages, key=lambda stage: place.get(stage["asset"], len(place))))
+
+
+def _table(title: str, rows: Iterable[Row], *names: str) -> None:
+    if cells := [[row[name] for name in names] for row in rows]:
+        print(f"\n{title}")
+        write_table(names, cells)
+
+
+def _print_scores(scores: list[Row]) -> None:
+    _table("Scores", scores, "model", "log_hazard", "high_risk_above", "risk_group", "is_training")
+    for score in scores[:1]:
+        if score["is_unusual"]:
+            print(f"Warning: a slide of theirs is unlike the training slides in {score['drift']}.")
+        elif score["is_unusual"] is None:
+            print("Their slides have not been checked for drift.")
+        else:
+            print("No slide of theirs is flagged as unlike the training slides.")
+        if score["batch_shift"]:
+            print(f"Warning: a slide of theirs came in a batch shifted in {score['batch_shift']}.")
+
+
+def _print_subtype(classes: list[Row]) -> None:
+    for call in classes[:1]:
+        scores = ", ".join(f"{row['subtype']} {row['score']:.2f}" for row in classes)
+        label = f" The label is {call['label']}." if call["label"] else ""
+        source = f"by {call['called_by']} from {call['n_tiles']:,} tiles"
+        print("\n" + wrapped(f"Subtype {call['call']}, {source}: {scores}.{label}"))
+
+
+def _print_hpcs(terms: list[Row]) -> None:
+    by_model: dict[str, list[Row]] = defaultdict(list)
+    for term in terms:
+        by_model[term["model"]].append(term)
+    for model, own in by_model.items():
+        title = f"Model {model}: each HPC contributes beta * (clr - mean) / sd"
+        _table(
+            title, own, "hpc", "n_tiles", "fraction", "clr", "mean", "sd", "beta", "contribution"
+        )
+        print(f"Their sum is the log hazard, {sum(term['contribution'] for term in own):.4g}.")
+
+
+def _print_tiles(groups: list[Row]) -> None:
+    rows = (
+        group | group["example"] | ({"hpc": "artefact"} if group["is_artefact"] else {})
+        for group in groups
+    )
+    title = "Tiles, with an example of each kind in level-0 pixels. `hpc sql trace_tiles` has all"
+    _table(title, rows, "slide_id", "hpc", "n_tiles", "tile_id", "x", "y", "size")
+
+
+def _print_slides(slides: list[Row]) -> None:
+    if slides:
+        print("\nSlide files, in the cohort's folder")
+    for slide in slides:
+        facts = [slide["status"]]
+        if slide["n_tiles"]:
+            facts.append(f"{slide['n_tiles']:,} tiles from {slide['mpp']:g} um/px")
+        if slide["is_unusual"]:
+            facts.append(f"unusual in {slide['drift']}")
+        if slide["subtype"]:
+            facts.append(f"called {slide['subtype']}")
+        print(wrapped(f"{slide['path']}: {'; '.join(facts)}. {slide['reason'] or ''}", 2))
+        if slide["sha256"]:
+            print(f"    SHA-256 {slide['sha256']}")
+
+
+def _print_stages(stages: list[Row]) -> None:
+    _table("Models", (stage for stage in stages if stage["model_key"]), "address", "model_key")
+    settings = flattened({name: v for stage in stages for name, v in stage["settings"].items()})
+    sections: dict[str, list[str]] = defaultdict(list)
+    for name, value in sorted(settings.items()):
+        section, _, key = name.partition(".") if "." in name else ("study", "", name)
+        sections[section].append(f"{key}={shown(value).replace(', ', ',')}")
+    if sections:
+        print("\nParameters")
+    for section, values in sections.items():
+        print(wrapped(f"{section}: {' '.join(values)}", 2))
+
+    runs: dict[str | None, list[Row]] = defaultdict(list)
+    for stage in stages:
+        runs[stage["run_id"]].append(stage)
+    if runs:
+        print("\nThe Dagster run that last computed each stage")
+    for run_id, own in runs.items():
+        print(f"  {run_id or 'No run is recorded'}, {max(stage['committed_at'] for stage in own)}")
+        print(wrapped(", ".join(stage["address"] for stage in own), 6))

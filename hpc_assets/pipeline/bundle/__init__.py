@@ -1,0 +1,1 @@
+"""Bundles: a release in one file, with which another study can score its slides."""

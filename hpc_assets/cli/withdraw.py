@@ -1,0 +1,121 @@
+"""`hpc withdraw`: showing what will go, asking, and saying what remains."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import typer
+
+from hpc_assets.cli.gc import print_unused
+from hpc_assets.errors import StudyError
+from hpc_assets.folders import printable
+from hpc_assets.inputs.spelling import listed, quoted
+from hpc_assets.lake.releases import all_releases
+from hpc_assets.lake.store import Lake
+from hpc_assets.lake.withdrawals import Withdrawal, read_register
+from hpc_assets.pipeline.withdrawal import erasing
+from hpc_assets.pipeline.withdrawal.subject import (
+    Subject,
+    find_subject,
+    gather_evidence,
+    why_unknown,
+)
+from hpc_assets.pipeline.withdrawal.user_files import files_holding
+from hpc_assets.progress import log
+from hpc_assets.study.model import Study
+
+
+def withdraw_patient(
+    study: Study, patient: str, cohorts: Sequence[str], is_sure: bool, dry_run: bool
+) -> None:
+    if unknown := [name for name in cohorts if name not in study.cohorts]:
+        raise StudyError(f"There is no cohort {listed(unknown)}, only {listed(study.cohorts)}.")
+    lake = Lake(study.lake)
+    with lake.lock("walk"), lake.in_use(exclusive=True):
+        if dry_run:
+            lake.refuse_during_withdrawal()
+        elif lake.unfinished_withdrawal.exists():
+            log.info("Finishing a withdrawal that was stopped")
+            _erase(lake, study)
+
+        register, evidence = read_register(lake), gather_evidence(lake, study)
+        subject = find_subject(evidence, patient, cohorts)
+        ids = subject.patients if subject else [(c, patient) for c in cohorts or study.cohorts]
+        entries = [register.entry_of(*id_) for id_ in ids]
+        files = files_holding(study, evidence, subject) if subject else []
+        if (all(entries) or not subject) and (entry := next(filter(None, entries), None)):
+            _print_withdrawn(lake, patient, entry, files)
+            return
+        if subject is None:
+            raise StudyError(why_unknown(evidence, patient, cohorts))
+
+        trained = erasing.trained_on(lake, study, subject.added_to(register))
+        register = subject.added_to(register, trained)
+        _print_plan(subject, erasing.rows_of(lake, study, register).values())
+        if dry_run or not is_sure:
+            _print_remains(lake, trained, files)
+        if dry_run:
+            return
+        if not is_sure:
+            _ask()
+        erasing.begin(lake, study, register)
+        _erase(lake, study)
+        _print_withdrawn(lake, patient, register.entries[-1], files)
+
+
+def _erase(lake: Lake, study: Study) -> None:
+    from hpc_assets.defs.history import clear_history
+
+    try:
+        unused, runs = erasing.erase(lake, study), clear_history(lake)
+    except (StudyError, OSError) as error:
+        raise StudyError(
+            f"{error}\nThe withdrawal is not finished, and the lake stays closed until it is. "
+            "Mend that, and repeat the command."
+        ) from error
+    erasing.finish(lake)
+    print()
+    print_unused(unused, "Deleted")
+    print(f"Deleted {runs:,} runs from Dagster's history. The next run lists the assets again.")
+
+
+def _ask() -> None:
+    if not sys.stdin.isatty():
+        raise StudyError("Nothing was removed. There is no terminal to ask in, so add --yes.")
+    typer.confirm("\nThis cannot be undone. Withdraw them?", abort=True)
+
+
+def _print_plan(subject: Subject, counts: Iterable[int]) -> None:
+    print("To be removed from the lake, and kept out of every later run:")
+    for kind, ids in (("patient", subject.patients), ("slide", subject.slides)):
+        for cohort, id_ in sorted(ids):
+            print(f"  {kind} {id_} of {cohort}")
+    rows = list(counts)
+    print(
+        f"  {sum(rows):,} rows in {len(rows)} tables, their earlier versions, and the tile pixels"
+    )
+    print("  all earlier reports and catalogs, and all of Dagster's run history")
+    for cohort, id_ in sorted(subject.namesakes):
+        print(f"The patient {id_} of {cohort} is taken for someone else, and stays.")
+
+
+def _print_withdrawn(lake: Lake, patient: str, entry: Withdrawal, files: Sequence[Path]) -> None:
+    print(f"\nPatient {quoted(patient)} was withdrawn on {entry.withdrawn_at:%Y-%m-%d}.")
+    _print_remains(lake, entry.trained, files)
+
+
+def _print_remains(lake: Lake, trained: Sequence[str], files: Sequence[Path]) -> None:
+    kept = [each.name for each in all_releases(lake) if each.commits and each.name in trained]
+    if kept:
+        drop = " ".join(f"--drop-release {name}" for name in kept)
+        print(
+            f"\nReleases trained on them: {', '.join(kept)}. These keep their weights, their "
+            "coefficients, and the unlabelled\nvectors of sampled tiles. To be rid of those too:"
+            f"\n  hpc run --refit\n  hpc gc --keep-days 0 {drop}"
+        )
+    else:
+        print("\nNo kept release was trained on them.")
+    if files:
+        print("\nYour own files are never changed. These still hold them:")
+        print("".join(f"  {printable(file)}\n" for file in files), end="")
+    print("Backups, exports and copies of the report are yours to clear.")

@@ -1,0 +1,159 @@
+"""Finding the files that nothing needs, and freeing them. Hold `Lake.in_use(exclusive=True)`."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from hpc_assets.lake import retention
+from hpc_assets.lake.build import Snapshot
+from hpc_assets.lake.catalog import published
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.names import Names
+from hpc_assets.lake.releases import all_releases
+from hpc_assets.lake.store import Lake, read_record
+from hpc_assets.lake.withdrawals import Register
+from hpc_assets.progress import progress
+
+_KEY = "[0-9a-f]{32}"
+# In the order of deleting. Only a manifest tells that a per-slide file is superseded, so those go
+# before it. It goes before the pixels, or else it could pass for whole after a kill.
+_KINDS = {
+    "per-slide tables": rf"tables/\w+/{_KEY}/{_KEY}\.parquet",
+    "slide records": rf"(headers|outlines)/{_KEY}\.json",
+    "manifests": rf"commits/\w+/{_KEY}/{_KEY}\.json|heads/[^/]+\.json|catalogs/\d+T\d+\.json",
+    "tile pixels": rf"pixels/[0-9a-f]{{2}}/{_KEY}\.(jpegs|parquet|json)",
+    "tables": rf"tables/\w+/{_KEY}\.parquet",
+    "models": rf"models/\w+/{_KEY}\.safetensors",
+    "figures and outlines": rf"documents/{_KEY}\.\w+",
+    "half-written files": rf"(.+/)?\.{_KEY}\.partial",
+    "checkpoints": rf"scratch/{_KEY}/.+",
+}
+_FOLDERS = (
+    *("tables", "headers", "outlines", "commits", "heads", "catalogs", "pixels", "models"),
+    *("documents", "scratch", "releases", "report", "downloads"),
+)
+
+
+class Unused(NamedTuple):
+    kind: str
+    file: str
+    size: int
+
+
+class _SlideRecord(BaseModel):
+    sha256: str | None = None
+    outline: str | None = None
+    is_withdrawn: bool = False
+
+
+@dataclass
+class Survey:
+    is_unfinished: bool
+    """A run was stopped, and the files that no manifest names may be its work."""
+    unused: list[Unused]
+
+
+def survey(
+    lake: Lake,
+    graph: Graph,
+    keep_days: float,
+    dropped: Collection[str] = (),
+    erasing: Register | None = None,
+) -> Survey:
+    """When `erasing`, a file stays only if it is known to hold none of those patients."""
+    since = float("inf") if erasing else time.time() - keep_days * 86_400
+    needed, superseded = _names(lake, graph, since, dropped)
+    snapshot = Snapshot(lake, graph)
+    is_unfinished = not erasing and not all(map(snapshot.current, graph.all_addresses()))
+    slide_files = _slide_file_names(needed, graph, erasing)
+
+    def is_unused(kind: str, file: str, written_at: float) -> bool:
+        if file in superseded.files or kind in ("manifests", "half-written files"):
+            return True
+        if kind == "slide records":
+            record = read_record(lake.root / file, _SlideRecord) or _SlideRecord()
+            if record.is_withdrawn or record.outline in needed.files:
+                return False
+            is_old = record.sha256 in superseded.contents or record.outline in superseded.files
+            return record.sha256 not in needed.contents and (is_old or erasing is not None)
+        if kind == "per-slide tables" and Path(file).stem in slide_files:
+            return False
+        return written_at < since and not is_unfinished
+
+    unused = [
+        Unused(kind, file, status.st_size)
+        for kind, file, status in _own_files(lake, needed.files)
+        if is_unused(kind, file, status.st_mtime)
+    ]
+    unused.sort(key=lambda each: list(_KINDS).index(each.kind))
+    return Survey(is_unfinished, unused)
+
+
+def free(lake: Lake, unused: list[Unused]) -> None:
+    for each in progress(unused, len(unused), "Deleting files"):
+        (lake.root / each.file).unlink(missing_ok=True)
+    # A folder's name may be the key of a slide's pixels.
+    for pattern in ("tables/*/*", "commits/*/*", "scratch/*"):
+        for folder in lake.root.glob(pattern):
+            if re.fullmatch(_KEY, folder.name):
+                with suppress(OSError):
+                    folder.rmdir()
+
+
+def _names(lake: Lake, graph: Graph, since: float, dropped: Collection[str]) -> tuple[Names, Names]:
+    needed, superseded = Names(lake.root), Names(lake.root)
+    cohorts = (None, *graph.study.cohorts)
+    heads = {p: c for p, c in retention.all_heads(lake).items() if c.address.cohort in cohorts}
+    current = [*heads.values(), *published(lake).commits.values()]
+    for commit in current:
+        needed.add(commit, must_be_whole=True)
+
+    history, catalogs = retention.read_history(lake), retention.recent_catalogs(lake, since)
+    manifests = {*map(lake.manifest_path, current), *retention.recent_heads(history, since)}
+    manifests.update(lake.root / file for each in catalogs.values() for file in each.manifests)
+    for release in all_releases(lake):
+        if release.commits and release.name not in dropped:
+            manifests.update(retention.applied_under(release, history))
+            for commit in release.commits.values():
+                needed.add(commit)
+                manifests.add(lake.manifest_path(commit))
+    for path, commit in retention.read_commits(past.path for past in history):
+        (needed if path in manifests else superseded).add(commit)
+    kept = (*heads, *catalogs, *manifests)
+    needed.files.update(path.relative_to(lake.root).as_posix() for path in kept)
+    return needed, superseded
+
+
+def _slide_file_names(needed: Names, graph: Graph, erasing: Register | None) -> set[str]:
+    """Of the caches that no manifest has ever named, which stay for as long as their slide."""
+    names = set()
+    for cohort, slide_id in needed.slides:
+        if not (erasing and any(erasing.has_slide_id(c, slide_id) for c in graph.study.cohorts)):
+            slide = {"cohort": cohort, "slide_id": slide_id}
+            folds = (slide | {"fold": fold} for fold in graph.study.fold_names)
+            names.update(map(digest, ({"slide_id": slide_id}, slide, *folds)))
+    return names
+
+
+def _own_files(lake: Lake, skipped: Collection[str]) -> Iterator[tuple[str, str, os.stat_result]]:
+    """Those that are named as the lake names them. Only its top folders may be links."""
+    patterns = {kind: re.compile(pattern) for kind, pattern in _KINDS.items()}
+    due = [""]
+    while due:
+        folder = due.pop()
+        for entry in list(os.scandir(lake.root / folder)):
+            file = folder + entry.name
+            if file in _FOLDERS or (folder and entry.is_dir(follow_symlinks=False)):
+                due.append(f"{file}/")
+            elif file not in skipped and entry.is_file(follow_symlinks=False):
+                kinds = (kind for kind, pattern in patterns.items() if pattern.fullmatch(file))
+                yield from ((kind, file, entry.stat()) for kind in islice(kinds, 1))

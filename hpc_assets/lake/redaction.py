@@ -1,0 +1,159 @@
+"""Commits without the rows of withdrawn patients, and with their models as they are."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from functools import cache
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import polars as pl
+
+from hpc_assets.lake.commit import Commit, Stored
+from hpc_assets.lake.files import atomic_file, digest
+from hpc_assets.lake.names import NAMING_COLUMNS, columns_of, is_per_slide
+from hpc_assets.lake.store import Lake, count_rows, read_files
+from hpc_assets.lake.withdrawals import Register
+
+_IDS = ("cohort", "patient_id", "slide_id", "sha256", "pack")
+
+
+class Redaction:
+    """For one set of commits, since a slide's id may have had other bytes in another set."""
+
+    def __init__(
+        self, lake: Lake, register: Register, commits: Iterable[Commit], discovery: str
+    ) -> None:
+        self._lake, self._register, self._discovery = lake, register, discovery
+        self._has_patient = cache(register.has_patient)
+        self._slides: set[tuple[str, str]] = set()
+        self._packs: set[str] = set()
+        tables = [(commit, stored) for commit in commits for stored in commit.tables.values()]
+        self._slides = self._find_slides(tables)
+        for commit, stored in tables:
+            if self._has_rows(stored) and "pack" in (ids := self._ids(commit, stored)):
+                self._packs.update(ids.filter(self._is_theirs(ids))["pack"].drop_nulls())
+
+    def rows_in(self, commit: Commit) -> dict[str, int]:
+        """How many of each table's rows are theirs, where any is."""
+        counts = {}
+        for name, stored in commit.tables.items():
+            if files := self._slide_files(commit, stored).values():
+                counts[name] = self._count(files)
+            elif self._has_rows(stored):
+                counts[name] = int(self._is_theirs(self._ids(commit, stored)).sum())
+        return {name: count for name, count in counts.items() if count}
+
+    def fitted(self, commits: Mapping[str, Commit]) -> dict[str, Commit]:
+        """With new keys all the way down, so that none looks stale. Sources come first."""
+        done: dict[str, Commit] = {}
+        order = TopologicalSorter({name: commit.reads for name, commit in commits.items()})
+        for name in filter(commits.__contains__, order.static_order()):
+            commit = commits[name]
+            reads = {
+                source: {
+                    table: str(done[source].key_of(table))
+                    if source in done and commits[source].key_of(table) == read
+                    else read
+                    for table, read in keys.items()
+                }
+                for source, keys in commit.reads.items()
+            }
+            key = digest(commit.address, commit.version, commit.settings, reads)
+            changes = {
+                "key": commit.key if reads == commit.reads else key,
+                "reads": reads,
+                "tables": {n: self._table(commit, n, s) for n, s in commit.tables.items()},
+                "problems": self._register.scrubbed(self._cohort(commit), commit.problems),
+            }
+            done[name] = commit.model_copy(update=changes)
+        return done
+
+    def placeholder(self, commit: Commit) -> Commit:
+        """It keeps the other slides' files for an earlier release, and no run can look it up."""
+        tables = {
+            name: self._table(commit, name, stored).model_copy(update={"key": stored.key})
+            if is_per_slide(stored) or self._names_files(stored)
+            else Stored(key=stored.key, rows=0, files={}, named=self._named(commit, stored))
+            for name, stored in commit.tables.items()
+        }
+        key = digest("placeholder", commit.address, commit.version, commit.settings, commit.reads)
+        later = commit.committed_at + timedelta(microseconds=1)
+        notes: dict[str, object] = {"problems": {}, "facts": {}, "committed_at": later}
+        return commit.model_copy(update={"key": key, "tables": tables} | notes)
+
+    def _find_slides(self, tables: Iterable[tuple[Commit, Stored]]) -> set[tuple[str, str]]:
+        """By patient or bytes where a table gives them, and otherwise by the slide's id."""
+        theirs, judged, listed = set(), set(), set()
+        for commit, stored in tables:
+            if not self._has_rows(stored):
+                listed.update((self._cohort(commit), slide_id) for slide_id in stored.files)
+            elif "slide_id" in (ids := self._ids(commit, stored)):
+                listed.update(slides := ids["cohort", "slide_id"].unique().rows())
+                if "sha256" in ids:
+                    judged.update(slides)
+                    theirs.update(ids.filter(self._is_theirs(ids))["cohort", "slide_id"].rows())
+        return theirs | {slide for slide in listed - judged if self._register.has_slide_id(*slide)}
+
+    def _table(self, commit: Commit, name: str, stored: Stored) -> Stored:
+        root = self._lake.root
+        if gone := self._slide_files(commit, stored):
+            files = {slide: file for slide, file in stored.files.items() if slide not in gone}
+            rows = self._count(files.values())
+        elif self._has_rows(stored) and any(theirs := self._is_theirs(self._ids(commit, stored))):
+            frame = read_files([root / stored.files[""]]).filter(~theirs)
+            # Where `Lake.put` will look, when a pin writes these rows again.
+            files = {"": f"tables/{name}/{digest(frame.columns, frame.rows(), None)}.parquet"}
+            with atomic_file(root / files[""]) as file:
+                frame.write_parquet(file)
+            rows = frame.height
+        else:
+            return stored.model_copy(update={"named": self._named(commit, stored)})
+        # A refit comes to the same rows under their own key, and so finds no model to reuse.
+        key, named = digest("redacted", stored.key, files), self._named(commit, stored)
+        return stored.model_copy(update={"key": key, "rows": rows, "files": files, "named": named})
+
+    def _named(self, commit: Commit, stored: Stored) -> tuple[str, ...]:
+        slides = [{"cohort": cohort, "slide_id": id_} for cohort, id_ in self._slides]
+        in_fold = (labels | {"fold": commit.address.fold or "all"} for labels in slides)
+        stems = {*self._packs, *map(digest, (*slides, *in_fold))}
+        return tuple(file for file in stored.named if Path(file).stem not in stems)
+
+    def _count(self, files: Iterable[str]) -> int:
+        paths = [path for file in files if (path := self._lake.root / file).exists()]
+        return count_rows(paths) if paths else 0
+
+    def _cohort(self, commit: Commit) -> str:
+        return commit.address.cohort or self._discovery
+
+    def _has_rows(self, stored: Stored) -> bool:
+        return not is_per_slide(stored) and (self._lake.root / stored.files[""]).exists()
+
+    def _names_files(self, stored: Stored) -> bool:
+        file = self._lake.root / stored.files[""]
+        return file.exists() and columns_of(file, NAMING_COLUMNS).width > 0
+
+    def _slide_files(self, commit: Commit, stored: Stored) -> dict[str, str]:
+        cohort = self._cohort(commit)
+        return {id_: file for id_, file in stored.files.items() if (cohort, id_) in self._slides}
+
+    def _ids(self, commit: Commit, stored: Stored) -> pl.DataFrame:
+        ids = columns_of(self._lake.root / stored.files[""], _IDS)
+        if ids.width and "cohort" not in ids:
+            return ids.with_columns(cohort=pl.lit(self._cohort(commit)))
+        return ids
+
+    def _is_theirs(self, ids: pl.DataFrame) -> pl.Series:
+        if not ids.width:
+            return pl.Series(dtype=pl.Boolean)
+        distinct = ids.unique()
+        found = [
+            self._has_patient(row["cohort"], row.get("patient_id"))
+            or ("sha256" in row and self._register.has_content(row["sha256"]))
+            or (row["cohort"], row.get("slide_id")) in self._slides
+            or row.get("pack") in self._packs
+            for row in distinct.iter_rows(named=True)
+        ]
+        flags = distinct.with_columns(is_theirs=pl.Series(found, dtype=pl.Boolean))
+        return ids.join(flags, ids.columns, "left", nulls_equal=True, maintain_order="left")[
+            "is_theirs"
+        ]

@@ -10,13 +10,14 @@ from contextlib import suppress
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake import retention
-from hpc_assets.lake.build import StaleInputError, build, rehearse
+from hpc_assets.lake.build import StaleInputError, build
 from hpc_assets.lake.catalog import publish, published
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.files import write_atomically
 from hpc_assets.lake.garbage import Unused, free, survey
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.redaction import Redaction
+from hpc_assets.lake.rehearsal import rehearse
 from hpc_assets.lake.releases import all_releases, find_release, save_release
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import Register, read_register, save_register
@@ -49,7 +50,7 @@ def begin(lake: Lake, study: Study, register: Register) -> None:
     # A disk that is not mounted is better found while the lake is still open.
     graph = _holding(study, release)
     for address in graph.addresses(graph.steps["slides"]):
-        rehearse(graph.open_lake(), graph, address)
+        rehearse(graph, address)
     write_atomically(lake.unfinished_withdrawal, release or "")
     save_register(lake, register)
 

@@ -5,6 +5,7 @@ proposes candidates. Their distances are computed again, pair by pair, and a que
 candidates until rounding cannot have hidden a nearer row.
 """
 
+import copy
 from collections.abc import Iterator
 
 import faiss
@@ -33,6 +34,12 @@ class NeighbourSearch:
         self._rows = _first_copies(self._reference, self.count)
         self._index = faiss.IndexFlatL2(self._reference.shape[1])
         self._index.add(self._reference[self._rows] - self._centre)
+
+    def narrowed(self, count: int) -> "NeighbourSearch":
+        """A search for fewer neighbours, which shares this one's index."""
+        search = copy.copy(self)
+        search.count = min(count, self.count)
+        return search
 
     def blocks(self, query_count: int) -> list[slice]:
         """Splits queries into blocks whose search takes a fixed amount of memory."""

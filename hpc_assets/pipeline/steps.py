@@ -1,11 +1,15 @@
 """Every step, in running order. Neighbours with the same partitions share a Dagster run."""
 
+from hpc_assets.pipeline.drift.batches import slide_batches
+from hpc_assets.pipeline.drift.reference import drift_reference, training_drift_tiles
+from hpc_assets.pipeline.drift.slides import slide_drift
 from hpc_assets.pipeline.flow import patient_flow
 from hpc_assets.pipeline.hpcs.artefact_filter import tile_artefacts, training_tile_artefacts
 from hpc_assets.pipeline.hpcs.artefacts import artefact_clusters, artefact_reviews, artefacts
 from hpc_assets.pipeline.hpcs.atlas import atlas, tile_hpcs
 from hpc_assets.pipeline.hpcs.compositions import hpc_compositions, training_compositions
 from hpc_assets.pipeline.hpcs.gallery import hpc_gallery
+from hpc_assets.pipeline.hpcs.mapping import hpc_mapping
 from hpc_assets.pipeline.hpcs.maps import paga, umap
 from hpc_assets.pipeline.hpcs.resolution import resolution_scores
 from hpc_assets.pipeline.hpcs.robustness import hpc_ownership, hpc_stability
@@ -71,6 +75,7 @@ STEPS = (
     traits,
     outlines,
     tiles,
+    slide_batches,
     rna_scores,
     training_set,
     training_covariates,
@@ -85,8 +90,6 @@ STEPS = (
     artefact_clusters,
     artefacts,
     training_tile_artefacts,
-    embeddings,
-    tile_artefacts,
     atlas,
     training_compositions,
     resolution_scores,
@@ -95,12 +98,18 @@ STEPS = (
     arm_compositions,
     arm_models,
     nested_scores,
+    training_drift_tiles,
+    drift_reference,
     umap,
     paga,
     hpc_stability,
     hpc_ownership,
+    hpc_mapping,
     cox_model,
     risk_thresholds,
+    embeddings,
+    tile_artefacts,
+    slide_drift,
     tile_hpcs,
     hpc_compositions,
     risk_scores,

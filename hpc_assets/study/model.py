@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from hpc_assets.study.compute import Compute
+from hpc_assets.study.drift import Drift
 from hpc_assets.study.paths import StudyPath, from_study_folder
 from hpc_assets.study.presets import PRESETS
 from hpc_assets.study.settings import (
@@ -108,6 +109,7 @@ class Study(Section):
     survival: Survival = Survival()
     biology: Biology = Biology()
     maps: Maps = Maps()
+    drift: Drift = Drift()
     subtyping: Subtyping = Subtyping()
     compute: Compute = Compute()
 

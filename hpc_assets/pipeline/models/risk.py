@@ -8,6 +8,7 @@ from hpc_assets.lake.releases import RELEASE
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.drift.tables import BESIDE_SCORES, SLIDE_DRIFT
 from hpc_assets.pipeline.hpcs.compositions import HPC_COMPOSITIONS, clr_matrix
 from hpc_assets.pipeline.inputs.covariates import covariates_of
 from hpc_assets.pipeline.inputs.intake import COVARIATES, PATIENTS, SLIDES
@@ -40,7 +41,7 @@ RISK_SCORES = Table(
         Column("is_training", "BOOLEAN", "The model was fitted on this patient's outcome."),
     ),
     key=("cohort", "fold", "model", "patient_id"),
-    added=(RELEASE,),
+    added=(RELEASE, *BESIDE_SCORES),
 )
 
 
@@ -57,6 +58,7 @@ RISK_SCORES = Table(
         SLIDES,
         TRAINING_SET,
     ),
+    after=(SLIDE_DRIFT,),
     partitioned_by=("cohort", "fold"),
     settings=("discovery", "survival.covariates"),
     checks={"patients_have_covariates": "The clinical baseline can score every patient."},

@@ -5,6 +5,7 @@ from dataclasses import replace
 from hpc_assets.lake.releases import RELEASE
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.drift.tables import BESIDE_SCORES
 
 SUBTYPE = Column("subtype", "VARCHAR", "A class of `subtype_classes`.")
 VARIANT = Column(
@@ -122,7 +123,7 @@ SUBTYPE_CALLS = Table(
         *_CALL,
     ),
     key=("cohort", "slide_id"),
-    added=(RELEASE,),
+    added=(RELEASE, *BESIDE_SCORES),
 )
 PATIENT_SUBTYPE_SCORES = Table(
     "patient_subtype_scores",
@@ -135,5 +136,5 @@ PATIENT_SUBTYPES = Table(
     "Each patient's subtype, from those scores.",
     (c.COHORT, c.PATIENT_ID, Column("n_slides", "INTEGER", "Slides with tiles."), *_CALL),
     key=("cohort", "patient_id"),
-    added=(RELEASE,),
+    added=(RELEASE, *BESIDE_SCORES),
 )

@@ -1,0 +1,1 @@
+"""How far new slides are from the training slides."""

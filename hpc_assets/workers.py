@@ -51,11 +51,11 @@ def _attempt(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int, time_limit_s: float
 ) -> Iterator[tuple[Item, Result | Lost]]:
     waiting = deque(items)
-    busy: list[_Worker[Item, Result]] = []
+    busy: list[Worker[Item, Result]] = []
     try:
         while waiting or busy:
             while waiting and len(busy) < workers:
-                busy.append(_Worker(work, time_limit_s))
+                busy.append(Worker(work, time_limit_s))
                 busy[-1].give(waiting.popleft())
             wait([worker.pipe for worker in busy], _SECONDS_BETWEEN_CHECKS)
             for worker in list(busy):
@@ -72,7 +72,7 @@ def _attempt(
             worker.stop()
 
 
-class _Worker(Generic[Item, Result]):
+class Worker(Generic[Item, Result]):
     def __init__(self, work: Callable[[Item], Result], time_limit_s: float) -> None:
         # Forking a process that has run torch, Polars or gRPC threads can deadlock.
         context = multiprocessing.get_context("spawn")
@@ -80,7 +80,7 @@ class _Worker(Generic[Item, Result]):
         self._process = context.Process(target=_serve, args=(work, far_end), daemon=True)
         with far_end:
             self._process.start()
-        self._time_limit_s, self._has_started = time_limit_s, False
+        self.time_limit_s, self._has_started = time_limit_s, False
 
     def give(self, item: Item) -> None:
         # The clock starts when the worker does, so that imports do not count against a slide.
@@ -99,11 +99,20 @@ class _Worker(Generic[Item, Result]):
                 raise value
             if state == "returned":
                 return self._item, value
-            self._has_started, self._deadline = True, time.monotonic() + self._time_limit_s
+            self._has_started, self._deadline = True, time.monotonic() + self.time_limit_s
         if time.monotonic() < self._deadline:
             return None
-        reason = f"reading passed compute.slide_time_limit_s ({self._time_limit_s:g} s)"
+        reason = f"reading passed compute.slide_time_limit_s ({self.time_limit_s:g} s)"
         return self._item, Lost(reason)
+
+    def run(self, item: Item) -> Result | Lost:
+        self.give(item)
+        while not (finished := self.collect()):
+            self.pipe.poll(_SECONDS_BETWEEN_CHECKS)
+        return finished[1]
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
 
     def stop(self) -> None:
         self._process.kill()
@@ -112,6 +121,8 @@ class _Worker(Generic[Item, Result]):
 
     def _explain_death(self) -> Lost:
         self._process.join()
+        if self._process.exitcode == -signal.SIGTERM:
+            raise StudyError("Another program told a worker process to end. Run again.")
         if not self._has_started:
             raise StudyError(
                 f"A worker process could not start (exit code {self._process.exitcode}). "
@@ -121,9 +132,7 @@ class _Worker(Generic[Item, Result]):
 
 
 def _serve(work: Callable[[Item], object], pipe: Connection) -> None:
-    # Ctrl-C reaches every process of the terminal. The parent answers it by stopping its workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    follow_parent()
     with suppress(EOFError, ConnectionError):
         while True:
             item = pipe.recv()
@@ -133,6 +142,12 @@ def _serve(work: Callable[[Item], object], pipe: Connection) -> None:
             except Exception as error:
                 error.add_note(f"In the worker:\n{traceback.format_exc()}")
                 pipe.send(("raised", error))
+
+
+def follow_parent() -> None:
+    # Ctrl-C reaches every process of the terminal. The parent answers it by stopping its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:

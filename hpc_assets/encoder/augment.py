@@ -26,24 +26,37 @@ class Views:
     """Strength of the jitter in sharpness."""
 
 
-def random_views(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
-    """One view of each tile. Tiles are N x 3 x H x W in [0, 1]."""
-    recoloured = _recolour(_crop_and_turn(tiles, views, rng), views, rng)
-    return _refocus(recoloured, views.focus, rng) if views.focus else recoloured
+@dataclass(frozen=True)
+class _Dice:
+    """Draws for a whole batch and keeps some rows, so that sharing it changes no tile's view."""
+
+    rng: Generator
+    count: int
+    rows: slice
+
+    def uniform(self, low: float = 0, high: float = 1, *shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(self.count, *shape, generator=self.rng)[self.rows]
+
+    def signs(self, width: int) -> Tensor:
+        return 2.0 * torch.randint(2, (self.count, width), generator=self.rng)[self.rows] - 1
 
 
-def _uniform(low: float, high: float, count: int, rng: Generator) -> Tensor:
-    return low + (high - low) * torch.rand(count, generator=rng)
+def random_views(
+    tiles: Tensor, views: Views, rng: Generator, count: int | None = None, rows: slice = slice(None)
+) -> Tensor:
+    """One view of each tile. Tiles are N x 3 x H x W in [0, 1], and may be `rows` of `count`."""
+    dice = _Dice(rng, count or len(tiles), rows)
+    recoloured = _recolour(_crop_and_turn(tiles, views, dice), views, dice)
+    return _refocus(recoloured, views.focus, dice) if views.focus else recoloured
 
 
-def _crop_and_turn(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
+def _crop_and_turn(tiles: Tensor, views: Views, dice: _Dice) -> Tensor:
     """Crop, quarter turn and flip are one affine map, and so one resampling."""
     count, channels, side, _ = tiles.shape
-    scale = _uniform(*views.crop_area, count, rng).sqrt()
-    shift = (2 * torch.rand(count, 2, generator=rng) - 1) * (1 - scale[:, None])
-    signs = 2.0 * torch.randint(2, (count, 2), generator=rng) - 1
-    linear = torch.diag_embed(signs * scale[:, None])
-    is_transposed = torch.rand(count, 1, 1, generator=rng) < 0.5
+    scale = dice.uniform(*views.crop_area).sqrt()
+    shift = dice.uniform(-1, 1, 2) * (1 - scale[:, None])
+    linear = torch.diag_embed(dice.signs(2) * scale[:, None])
+    is_transposed = dice.uniform()[:, None, None] < 0.5
     linear = torch.where(is_transposed, linear.flip(2), linear)
     affine = torch.cat([linear, shift[..., None]], dim=2).to(tiles.device)
     view_px = round(side * views.size)
@@ -51,16 +64,15 @@ def _crop_and_turn(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
     return functional.grid_sample(tiles, grid, padding_mode="border", align_corners=False)
 
 
-def _recolour(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
+def _recolour(tiles: Tensor, views: Views, dice: _Dice) -> Tensor:
     """In YIQ, brightness, contrast, saturation, hue and grey are one affine map per tile."""
-    count = len(tiles)
-    is_jittered = torch.rand(count, generator=rng) < views.jitter_probability
+    is_jittered = dice.uniform() < views.jitter_probability
     brightness, contrast, saturation, hue = (
-        _uniform(-strength, strength, count, rng) * is_jittered for strength in views.jitter
+        dice.uniform(-strength, strength) * is_jittered for strength in views.jitter
     )
-    has_colour = torch.rand(count, generator=rng) >= views.grey_probability
+    has_colour = dice.uniform() >= views.grey_probability
     chroma, angle = (1 + saturation) * has_colour, 2 * math.pi * hue
-    mix = torch.zeros(count, 3, 3)
+    mix = torch.zeros(len(tiles), 3, 3)
     mix[:, 0, 0] = 1
     mix[:, 1, 1] = mix[:, 2, 2] = chroma * angle.cos()
     mix[:, 2, 1] = chroma * angle.sin()
@@ -73,8 +85,8 @@ def _recolour(tiles: Tensor, views: Views, rng: Generator) -> Tensor:
     return recoloured.view_as(tiles).clamp(0, 1)
 
 
-def _refocus(tiles: Tensor, strength: float, rng: Generator) -> Tensor:
+def _refocus(tiles: Tensor, strength: float, dice: _Dice) -> Tensor:
     """Move each tile towards its 3x3 mean, which blurs it, or away, which sharpens it."""
     blurred = functional.avg_pool2d(tiles, 3, stride=1, padding=1, count_include_pad=False)
-    share = _uniform(-strength, strength, len(tiles), rng).to(tiles.device)[:, None, None, None]
+    share = dice.uniform(-strength, strength).to(tiles.device)[:, None, None, None]
     return (tiles + share * (blurred - tiles)).clamp(0, 1)

@@ -11,6 +11,7 @@ from torch import Generator, Tensor, nn
 from hpc_assets.encoder.augment import Views, random_views
 from hpc_assets.encoder.device import autocast
 from hpc_assets.encoder.loop import Loop, Schedule
+from hpc_assets.encoder.team import ALONE, Team
 
 
 def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal_weight: float) -> Tensor:
@@ -35,8 +36,10 @@ class Plan(Schedule):
 class Trainer(Loop):
     section = "encoder"
 
-    def __init__(self, network: nn.Module, plan: Plan, device: torch.device) -> None:
-        super().__init__(network, plan, device)
+    def __init__(
+        self, network: nn.Module, plan: Plan, device: torch.device, team: Team = ALONE
+    ) -> None:
+        super().__init__(network, plan, device, team)
         self._plan = plan
 
     def remaining_batches(self) -> Iterator[NDArray[np.int64]]:
@@ -49,9 +52,9 @@ class Trainer(Loop):
             yield order[batch * plan.batch_size : (batch + 1) * plan.batch_size]
 
     def _loss(self, tiles: Tensor, rng: Generator) -> Tensor:
-        views = [random_views(tiles, self._plan.views, rng) for _ in range(2)]
-        with autocast(self._device, self._half):
-            first, second = (
-                self.network(view.contiguous(memory_format=torch.channels_last)) for view in views
-            )
-        return barlow_twins_loss(first.float(), second.float(), self._plan.off_diagonal_weight)
+        plan, team, count = self._plan, self.team, self._plan.batch_size
+        views = [random_views(tiles, plan.views, rng, count, team.share(count)) for _ in range(2)]
+        with autocast(self._device, self._half), team.whole_batch_norm():
+            z = [self.network(view.contiguous(memory_format=torch.channels_last)) for view in views]
+        first, second = (team.gather(own.float(), count) for own in z)
+        return barlow_twins_loss(first, second, plan.off_diagonal_weight)

@@ -12,6 +12,7 @@ from torch.nn import functional
 from hpc_assets.encoder.augment import Views, random_views
 from hpc_assets.encoder.device import autocast
 from hpc_assets.encoder.loop import Loop, Schedule
+from hpc_assets.encoder.team import ALONE, Team
 from hpc_assets.subtypes.networks import Classifier
 from hpc_assets.subtypes.sampling import BalancedSampler, Numbers
 
@@ -42,7 +43,9 @@ class Plan(Schedule):
 class SubtypeTrainer(Loop):
     section = "subtyping"
 
-    def __init__(self, classifier: Classifier, plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, classifier: Classifier, plan: Plan, device: torch.device, team: Team = ALONE
+    ) -> None:
         self._classifier, self._plan = classifier, plan
         self._cohorts = int(plan.unlabelled.groups.max()) + 1 if plan.unlabelled else 0
         self.cohort_losses: list[float] = []
@@ -50,7 +53,7 @@ class SubtypeTrainer(Loop):
         parts = nn.ModuleDict({"classifier": classifier})
         if self._cohorts:
             parts["adversary"] = _adversary(classifier.head.in_features, self._cohorts, plan.seed)
-        super().__init__(parts, plan, device)
+        super().__init__(parts, plan, device, team)
 
     def remaining_batches(self) -> Iterator[Numbers]:
         return (self._draw(step)[0] for step in range(len(self.losses), self._plan.steps))
@@ -77,13 +80,18 @@ class SubtypeTrainer(Loop):
     def _loss(self, tiles: Tensor, rng: Generator) -> Tensor:
         plan, step = self._plan, len(self.losses)
         classes, cohorts = (torch.from_numpy(a).to(self._device) for a in self._draw(step)[1:])
-        views = random_views(tiles, plan.views, rng).contiguous(memory_format=torch.channels_last)
+        team, count = self.team, len(cohorts)
+        views = random_views(tiles, plan.views, rng, count, team.share(count))
         # A timm network's dropout draws from the global generators.
         gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), autocast(self._device, self._half):
-            torch.manual_seed(rng.initial_seed())
-            features = self._classifier.trunk(views)
-        features = features.float()
+        with (
+            torch.random.fork_rng(gpus),
+            autocast(self._device, self._half),
+            team.whole_batch_norm(),
+        ):
+            torch.manual_seed(rng.initial_seed() + team.rank)
+            features = self._classifier.trunk(views.contiguous(memory_format=torch.channels_last))
+        features = team.gather(features.float(), count)
         loss = functional.cross_entropy(self._classifier.head(features[: len(classes)]), classes)
         if not self._cohorts:
             return loss

@@ -1,5 +1,6 @@
 """Training the Barlow Twins encoder on the pinned tiles."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -14,9 +15,13 @@ from hpc_assets.pipeline.images.training import train
 from hpc_assets.pipeline.sampling import sample_rows
 from hpc_assets.progress import log
 from hpc_assets.study.model import Study
+from hpc_assets.study.settings import Encoder
 
 if TYPE_CHECKING:
-    from hpc_assets.encoder.training import Plan
+    import torch
+
+    from hpc_assets.encoder.team import Team
+    from hpc_assets.encoder.training import Plan, Trainer
 
 ENCODER = Table(
     "encoder",
@@ -43,8 +48,7 @@ def encoder(work: Work) -> None:
     from safetensors.torch import save
 
     from hpc_assets.encoder.device import choose_device
-    from hpc_assets.encoder.networks import build_network
-    from hpc_assets.encoder.training import Trainer
+    from hpc_assets.encoder.loop import part
 
     study, settings = work.study, work.study.encoder
     packs = work.read(TRAINING_PACKS)
@@ -53,12 +57,11 @@ def encoder(work: Work) -> None:
     tiles = TileReader(chosen, study.tiling, is_reread=True)
 
     device, plan = choose_device(study.compute.device), _plan(study, len(tiles))
-    network = build_network(settings.network, study.tiling.tile_px, settings.dimensions, study.seed)
-    trainer = Trainer(network, plan, device)
     log.info(f"Training the {settings.network} network for {plan.steps:,} steps on {device}")
-    train(work, trainer, tiles, "checkpoint")
+    new_trainer = partial(_new_trainer, settings, study.tiling.tile_px, plan)
+    state = train(work, new_trainer, plan.steps, tiles, "checkpoint")
 
-    losses = pl.Series("loss", trainer.losses)
+    losses = pl.Series("loss", state["losses"].tolist())
     tenth = max(1, len(losses) // 10)
     first, last = (sum(part) / tenth for part in (losses.head(tenth), losses.tail(tenth)))
     if last >= first:
@@ -66,7 +69,17 @@ def encoder(work: Work) -> None:
         work.report("loss_fell", Problem("encoder", message))
     work.facts |= {"tiles": len(tiles), "first_loss": first, "last_loss": last}
     work.facts["device"] = str(device)
-    work.write(ENCODER, losses.to_frame().with_row_index("step", 1), save(trainer.weights()))
+    work.write(ENCODER, losses.to_frame().with_row_index("step", 1), save(part(state, "network.")))
+
+
+def _new_trainer(
+    settings: Encoder, tile_px: int, plan: "Plan", device: "torch.device", team: "Team"
+) -> "Trainer":
+    from hpc_assets.encoder.networks import build_network
+    from hpc_assets.encoder.training import Trainer
+
+    network = build_network(settings.network, tile_px, settings.dimensions, plan.seed)
+    return Trainer(network, plan, device, team)
 
 
 def _plan(study: Study, tiles: int) -> "Plan":

@@ -1,6 +1,7 @@
 """Training each fold's tile classifier, once for each variant."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,10 @@ from hpc_assets.study.subtyping import Subtyping
 from hpc_assets.subtypes.sampling import BalancedSampler
 
 if TYPE_CHECKING:
-    from hpc_assets.subtypes.training import Plan
+    import torch
+
+    from hpc_assets.encoder.team import Team
+    from hpc_assets.subtypes.training import Plan, SubtypeTrainer
 
 _VERSION = 1
 _OWN_SETTINGS = (
@@ -131,8 +135,6 @@ def _train(work: Work, name: str, labelled: pl.DataFrame, unlabelled: pl.DataFra
     from safetensors.torch import save
 
     from hpc_assets.encoder.device import choose_device
-    from hpc_assets.subtypes.networks import build_classifier
-    from hpc_assets.subtypes.training import SubtypeTrainer
 
     study, settings = work.study, work.study.subtyping
     seed = int(np.random.SeedSequence([study.seed, int(work.fold)]).generate_state(1)[0])
@@ -146,11 +148,21 @@ def _train(work: Work, name: str, labelled: pl.DataFrame, unlabelled: pl.DataFra
         choose_device(study.compute.device),
     )
     log.info(f"Training {settings.network} as {name} for {settings.steps:,} steps on {device}")
-    network = build_classifier(settings.network, len(class_names(work)), settings.weights, seed)
-    trainer = SubtypeTrainer(network, _plan(settings, labelled, unlabelled, seed), device)
-    train(work, trainer, tiles, name)
+    plan = _plan(settings, labelled, unlabelled, seed)
+    new_trainer = partial(_new_trainer, settings, len(class_names(work)), plan)
+    state = train(work, new_trainer, plan.steps, tiles, name)
     kept = ("network.classifier.", "losses", "cohort_losses")
-    return save({key: t for key, t in trainer.checkpoint().items() if key.startswith(kept)})
+    return save({key: t for key, t in state.items() if key.startswith(kept)})
+
+
+def _new_trainer(
+    settings: Subtyping, classes: int, plan: "Plan", device: "torch.device", team: "Team"
+) -> "SubtypeTrainer":
+    from hpc_assets.subtypes.networks import build_classifier
+    from hpc_assets.subtypes.training import SubtypeTrainer
+
+    network = build_classifier(settings.network, classes, settings.weights, plan.seed)
+    return SubtypeTrainer(network, plan, device, team)
 
 
 def _plan(s: Subtyping, labelled: pl.DataFrame, unlabelled: pl.DataFrame, seed: int) -> "Plan":

@@ -1,0 +1,140 @@
+"""Starting or reaching the cluster that `compute.cluster` names, once in a run."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hpc_assets.cluster.tasks import let_go
+from hpc_assets.errors import StudyError
+from hpc_assets.progress import log
+from hpc_assets.study.compute import Compute, Slurm
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+# Dask runs an HTTP server even without a dashboard.
+_NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+_NO_ROUTES: dict[str, Any] = {f"distributed.{n}.http.routes": [] for n in ("scheduler", "worker")}
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    client: "Client"
+    advice: str
+    """What to check if it has no workers."""
+    refill: Callable[[], None] = lambda: None
+    """Replaces workers that have ended."""
+
+
+@dataclass
+class _Run:
+    closing: ExitStack = field(default_factory=ExitStack)
+    cluster: Cluster | None = None
+
+
+_run: _Run | None = None
+
+
+@contextmanager
+def one_cluster() -> Iterator[_Run]:
+    """Within it, the first work starts the cluster and all later work shares it."""
+    global _run
+    if _run:
+        yield _run
+        return
+    _run = run = _Run()
+    with run.closing:
+        try:
+            yield run
+        finally:
+            _run = None
+
+
+@contextmanager
+def connect(compute: Compute, lake_root: Path) -> Iterator[Cluster]:
+    with one_cluster() as run:
+        run.cluster = run.cluster or _start(compute, lake_root, run.closing)
+        yield run.cluster
+
+
+def require_dask(compute: Compute) -> None:
+    needed = ("dask_jobqueue", "cryptography") if compute.cluster == "slurm" else ()
+    if compute.cluster and not all(map(find_spec, ("distributed", *needed))):
+        raise StudyError(
+            f"compute.cluster is '{compute.cluster}', which needs Dask. Install it with "
+            "`pip install 'hpc-assets[dask]'`, or remove that setting."
+        )
+
+
+def _start(compute: Compute, lake_root: Path, closing: ExitStack) -> Cluster:
+    require_dask(compute)
+    import dask.config
+    import distributed  # noqa: F401 (it adds its defaults to the configuration)
+
+    # A nanny would put its thread limits into this process's environment, and so slow training.
+    with dask.config.set(_NO_ROUTES | {"distributed.nanny.pre-spawn-environ": {}}):
+        if compute.cluster == "local":
+            return _local(compute.worker_count, closing)
+        if compute.cluster == "slurm" and compute.slurm:
+            return _slurm(
+                compute.slurm, compute.slurm.log_directory or lake_root / "slurm", closing
+            )
+        return _remote(str(compute.cluster), closing)
+
+
+def _client(scheduler: object, closing: ExitStack) -> "Client":
+    from distributed import Client
+
+    closing.callback((client := Client(scheduler, set_as_default=False)).close)
+    return client
+
+
+def _local(workers: int, closing: ExitStack) -> Cluster:
+    from distributed import LocalCluster
+
+    log.info(f"Starting a local Dask cluster of {workers} workers")
+    cluster = LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs=_NO_DASHBOARD,
+        # Dask would pause a worker over its share for good, since a model cannot spill to disk.
+        memory_limit=0,
+        env=_ONE_THREAD,
+        silence_logs=logging.ERROR,
+    )
+    closing.callback(cluster.close)
+    return Cluster(_client(cluster, closing), "Lower compute.workers to save memory.")
+
+
+def _remote(address: str, closing: ExitStack) -> Cluster:
+    log.info(f"Connecting to the Dask scheduler at {address}")
+    try:
+        client = _client(address, closing)
+    except (OSError, TypeError) as error:  # TypeError is for TLS without certificates.
+        raise StudyError(
+            f"Cannot reach the Dask scheduler at {address}: {str(error).rstrip('.')}. Start it, "
+            "or correct compute.cluster."
+        ) from error
+
+    @closing.callback
+    def leave_tidy() -> None:
+        if client.status == "running":
+            with suppress(OSError):
+                client.run(let_go, on_error="ignore")
+
+    return Cluster(client, f"Start some with `dask worker {address}`.")
+
+
+def _slurm(settings: Slurm, folder: Path, closing: ExitStack) -> Cluster:
+    from hpc_assets.cluster.slurm import start_slurm
+
+    log.info(f"Submitting {settings.jobs} SLURM jobs, whose logs go to {folder}")
+    cluster, refill = start_slurm(settings, folder, _NO_DASHBOARD, closing)
+    return Cluster(_client(cluster, closing), f"See `squeue`, and the logs in {folder}.", refill)

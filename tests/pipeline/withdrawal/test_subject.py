@@ -1,0 +1,114 @@
+from datetime import UTC, datetime
+
+import polars as pl
+import pytest
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.lake.store import Lake
+from hpc_assets.lake.withdrawals import Register
+from hpc_assets.pipeline.withdrawal.subject import find_subject, gather_evidence
+from hpc_assets.pipeline.withdrawal.user_files import files_holding
+from hpc_assets.slides.files import content_hash
+from hpc_assets.study.model import Study
+
+A1, A2 = "TCGA-AA-0001", "TCGA-AA-0002"
+
+
+@pytest.fixture
+def find(tmp_path):
+    """Slides are (cohort, patient, slide, bytes): `today` in files and lake, `once` in the lake."""
+
+    def find(patient, today, once=(), cohorts=(), clinical=()):
+        given, rows = {}, []
+        for cohort, patient_id, slide_id, content in (*once, *today):
+            (slide := tmp_path / "slide").write_text(content)
+            rows.append((cohort, patient_id, slide_id, content_hash(slide)))
+        for cohort, _, slide_id, content in today:
+            (folder := tmp_path / cohort).mkdir(exist_ok=True)
+            (folder / f"{slide_id}.svs").write_text(content)
+            own = [row[1:3] for row in today if row[0] == cohort]
+            manifest = pl.DataFrame(own, ["patient_id", "slide_id"], orient="row")
+            manifest.write_csv(folder / "manifest.csv")
+            given[cohort] = {"slides": folder, "manifest": folder / "manifest.csv"}
+        if clinical:
+            pl.DataFrame({"patient_id": clinical, "age": 60}).write_csv(tmp_path / "clinical.csv")
+            given["a"]["clinical"] = tmp_path / "clinical.csv"
+        (tmp_path / "lake/tables/slides").mkdir(parents=True, exist_ok=True)
+        slides = pl.DataFrame(rows, ["cohort", "patient_id", "slide_id", "sha256"], orient="row")
+        slides.write_parquet(tmp_path / "lake/tables/slides/all.parquet")
+        study = Study.model_validate({"discovery": "a", "cohorts": given})
+        evidence = gather_evidence(Lake(tmp_path / "lake"), study)
+        subject = find_subject(evidence, patient, cohorts)
+        files = files_holding(study, evidence, subject)
+        find.files = sorted(file.relative_to(tmp_path).as_posix() for file in files)
+        return subject
+
+    return find
+
+
+def test_an_id_is_no_prefix_and_has_no_case(find):
+    subject = find("p1", [("a", "P1", "s1", "x"), ("a", "P10", "s10", "y")])
+    assert (subject.patients, subject.slides) == ({("a", "P1")}, {("a", "s1")})
+    assert find.files == ["a/manifest.csv", "a/s1.svs"]
+    register = subject.added_to(Register())
+    assert [register.has_patient("renamed", id_) for id_ in ("p1", "P1", "P10", "P")] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
+def test_two_spellings_in_a_clinical_table_are_two_people(find):
+    slides, both = [("a", "ab1", "s1", "x"), ("a", "AB1", "s2", "y")], ["ab1", "AB1"]
+    with pytest.raises(StudyError, match="Spell the one meant"):
+        find("Ab1", slides, clinical=both)
+    subject = find("AB1", slides, clinical=both)
+    register = subject.added_to(Register())
+    assert subject.slides == {("a", "s2")}
+    assert [register.has_patient("a", id_) for id_ in both] == [False, True]
+
+
+def test_one_id_in_two_cohorts_needs_a_cohort(find):
+    slides = [("a", "1", "s", "x"), ("b", "1", "s", "y")]
+    with pytest.raises(StudyError, match="--cohort"):
+        find("1", slides)
+    register = find("1", slides, cohorts=["b"]).added_to(Register())
+    assert find.files == ["b/manifest.csv", "b/s.svs"]
+    assert [register.has_patient(cohort, "1") for cohort in "ab"] == [False, True]
+    assert [register.has_slide_id(cohort, "s") for cohort in "ab"] == [False, True]
+    assert find("1", slides, cohorts=["a", "b"]).patients == {("a", "1"), ("b", "1")}
+
+
+def test_their_bytes_make_an_alias_in_another_cohort_or_under_a_former_id(find):
+    today = [("a", "P", "s", "x"), ("b", "T", "t", "x"), ("b", "T", "u", "y")]
+    mixed_up = [("a", "Q", "copy", "x"), ("a", "Q", "q", "z")]
+    subject = find("P", today + mixed_up, once=[("a", "OLD", "s", "x")])
+    assert subject.patients == {("a", "P"), ("a", "OLD"), ("b", "T")}
+    assert subject.slides == {("a", "s"), ("a", "copy"), ("b", "t"), ("b", "u")}
+
+
+def test_a_slide_that_the_manifest_has_moved_to_another_patient_stays(find):
+    today = [("a", "P", "s", "x"), ("a", "Q", "q", "y")]
+    subject = find("P", today, once=[("a", "P", "q", "y")])
+    assert (subject.patients, subject.slides) == ({("a", "P")}, {("a", "s")})
+    assert len(subject.contents) == 1
+
+
+def test_any_barcode_names_the_patient_in_every_cohort(find):
+    slides = [("a", A1, f"{A1}-01Z-00-DX1", "x"), ("b", A1, "s", "y"), ("b", A2, "t", "z")]
+    subject = find("tcga.aa.0001.01A", slides)
+    assert subject.patients == {("a", A1), ("b", A1)}
+    register = subject.added_to(Register())
+    assert [register.has_patient("a", f"{id_}-11A") for id_ in (A1, A2)] == [True, False]
+
+
+def test_problems_lose_their_ids_and_nothing_else():
+    register = Register().adding(datetime.now(UTC), [("a", "O'B 12")], [], [("a", "s.1")], [])
+    problems = [
+        Problem("o'b 12", "Their age is 'old'."),
+        Problem("drawn/s.1.svs.geojson", "It is named after no slide."),
+        Problem("rna.tsv", "The cohort's strangers: 'O'B 12', 'O'B 120'. Is it 's.1'?"),
+    ]
+    message = "The cohort's strangers: (withdrawn), 'O'B 120'. Is it (withdrawn)?"
+    assert register.scrubbed("a", {"check": problems}) == {"check": [Problem("rna.tsv", message)]}

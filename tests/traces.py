@@ -1,0 +1,47 @@
+"""Searching every byte of a lake for a patient, without the product's own idea of where to look."""
+
+import base64
+
+import duckdb
+import polars as pl
+
+
+def marks_of(study, patient):
+    """Their id, and the hashes, pack keys and a piece of each JPEG of their slides."""
+    slides = study.sql("SELECT slide_id, sha256 FROM slides WHERE patient_id = ?", patient)
+    marks = {patient.encode(), *(text.encode() for slide in slides for text in slide)}
+    for slide_id, _ in slides:
+        for table in ("slide_tiling", "subtype_tiling"):
+            for (pack,) in study.sql(f"SELECT pack FROM {table} WHERE slide_id = ?", slide_id):
+                stem = study.folder / "lake/pixels" / pack[:2] / pack
+                jpegs = stem.with_suffix(".jpegs").read_bytes()
+                spans = pl.read_parquet(stem.with_suffix(".parquet"))["offset", "length"].head(3)
+                marks |= {jpegs[at + size - 60 : at + size] for at, size in spans.rows()}
+                marks.add(pack.encode())
+        for (jpeg,) in study.sql(
+            "SELECT tissue_jpeg FROM subtype_overlays WHERE slide_id = ?", slide_id
+        ):
+            marks |= {jpeg[-80:].encode(), base64.b64decode(jpeg)[-60:]}
+    return marks
+
+
+def files_with(lake, marks):
+    found = []
+    for path in lake.rglob("*"):
+        content = path.relative_to(lake).as_posix().encode()
+        if path.is_file():
+            content += path.read_bytes() + _decoded(path)
+        if any(mark in content for mark in marks):
+            found.append(path.relative_to(lake).as_posix())
+    return sorted(found)
+
+
+def _decoded(path):
+    if path.suffix == ".parquet":
+        return str(pl.read_parquet(path).select(pl.selectors.string()).unique().rows()).encode()
+    if path.suffix == ".duckdb":
+        with duckdb.connect(path, read_only=True) as db:
+            names = db.sql("SELECT table_name FROM duckdb_tables()").fetchall()
+            queries = ["SELECT sql FROM duckdb_views()", *(f"FROM {name}" for (name,) in names)]
+            return str([db.sql(query).fetchall() for query in queries]).encode()
+    return b""

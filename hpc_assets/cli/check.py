@@ -9,6 +9,7 @@ import polars as pl
 
 from hpc_assets.cli.check_subtypes import SubtypeInputs
 from hpc_assets.cli.summary import print_header, print_problems
+from hpc_assets.cluster.connection import one_cluster
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.expression import read_expression_table
 from hpc_assets.inputs.features import read_features
@@ -40,6 +41,7 @@ from hpc_assets.study.model import Cohort, Study
 from hpc_assets.study.subtyping import Subtyping
 
 
+@one_cluster()
 def check_inputs(lake: Lake, graph: Graph) -> None:
     study = graph.study
     commits, errors = _build_inputs(lake, graph)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import dagster as dg
 
+from hpc_assets.cluster.connection import one_cluster
 from hpc_assets.defs.instance import RUN_LOCK
 from hpc_assets.defs.metadata import check_results, column_schema, describe, link
 from hpc_assets.defs.partitions import address_of, dependency, partitions_of
@@ -44,7 +45,7 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
     )
     def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
         refit = context.run.tags.get(REFIT_TAG) == "true"
-        with reporting_to(context.log):
+        with reporting_to(context.log), one_cluster():
             lake = graph.open_lake()
             built = build(lake, graph, address_of(step, context), refit, context.run.run_id)
             # New slides show as pending at once. Otherwise a walk publishes after many steps.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import dagster as dg
 
+from hpc_assets.cluster.connection import one_cluster
 from hpc_assets.defs.instance import fail_dead_runs, open_instance
 from hpc_assets.defs.walk import walk
 from hpc_assets.errors import StudyError
@@ -47,7 +48,7 @@ def bring_up_to_date(
 ) -> Outcome:
     """Runs take turns, and each finds its release only when its turn has come."""
     study = load_study(study_path(path))
-    with Lake(study.lake).lock("walk"):
+    with Lake(study.lake).lock("walk"), one_cluster():
         graph, steps = prepare(study, request)
         lake = graph.open_lake()
         if request.unattended:

@@ -6,7 +6,9 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.releases import Release, current_release, find_release
 from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.bundle.importing import release_of_bundle, with_every_fit
 from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.study.bundle import BUNDLED
 from hpc_assets.study.load import load_study, study_path
 from hpc_assets.study.model import Study
 from hpc_assets.study.pinned import under
@@ -24,7 +26,14 @@ def open_study(path: Path | None, unattended: bool = False) -> tuple[Lake, Graph
 def graph_of(study: Study, unattended: bool = False) -> Graph:
     """An unattended run holds the current release, so it trains nothing whatever was edited."""
     held = _held_release(study, unattended)
-    if held and (fitted_on := held.settings["discovery"]) not in study.cohorts:
+    if held and held.bundle:
+        held, study = with_every_fit(study, held, held.bundle), study.with_bundle(held.bundle)
+    elif held and study.discovery == BUNDLED:
+        raise StudyError(
+            f"study.yaml has no `discovery`, and release {held.name} is no bundle. Add "
+            f"`discovery: {held.settings['discovery']}`."
+        )
+    elif held and (fitted_on := held.settings["discovery"]) not in study.cohorts:
         raise StudyError(
             f"Release {held.name} is fitted on the cohort '{fitted_on}', which study.yaml lacks. "
             "Put it back, or name a bundle from `hpc export release` as the study's `release`."
@@ -34,8 +43,10 @@ def graph_of(study: Study, unattended: bool = False) -> Graph:
 
 
 def _held_release(study: Study, unattended: bool) -> Release | None:
+    if isinstance(study.release, Path):
+        return release_of_bundle(study, study.release)
     if study.release:
-        return find_release(Lake(study.lake), str(study.release))
+        return find_release(Lake(study.lake), study.release)
     if not unattended:
         return None
     if release := current_release(Lake(study.lake)):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from hpc_assets.study.bundle import BUNDLED, Bundle
 from hpc_assets.study.compute import Compute
 from hpc_assets.study.drift import Drift
 from hpc_assets.study.paths import StudyPath, from_study_folder
@@ -81,7 +82,7 @@ class Study(Section):
     preset: Literal["paper", "small"] = "paper"
     """`paper` for the paper's values, or `small` for a laptop's CPU."""
     discovery: str
-    """The cohort that every model is fitted on."""
+    """The cohort that every model is fitted on. Leave it out when `release` is a bundle."""
     cohorts: dict[CohortName, Cohort] = Field(min_length=1, max_length=100)
     """Cohorts by name."""
     lake: StudyPath = Path("lake")
@@ -95,7 +96,7 @@ class Study(Section):
     artefact_reviews: TableSource | None = None
     """Table of people's decisions to keep or drop artefact clusters. A refit applies it."""
     release: str | Path | None = None
-    """Score with this release and fit nothing: one of the lake's by name, or a bundle's file."""
+    """Score with this release and fit nothing: one of the lake's, or a [bundle](bundles.md)."""
     schedule: str | None = None
     """A cron expression, such as `0 2 * * 1`. While `hpc ui` runs, new slides are scored then."""
     timezone: str = "UTC"
@@ -112,6 +113,7 @@ class Study(Section):
     drift: Drift = Drift()
     subtyping: Subtyping = Subtyping()
     compute: Compute = Compute()
+    _bundle: Bundle | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -125,6 +127,12 @@ class Study(Section):
             for name, defaults in preset.items()
             if isinstance(given.get(name, {}), dict)
         }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bundle_stands_for_discovery(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Only the lake can tell whether a release's name is a bundle's, so opening checks that."""
+        return {"discovery": BUNDLED} | given if given.get("release") else given
 
     @field_validator("lake")
     @classmethod
@@ -143,6 +151,8 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _discovery_is_a_cohort(self) -> Self:
+        if self.release and self.discovery == BUNDLED:
+            return self
         if self.discovery not in self.cohorts:
             raise ValueError(
                 f"discovery is '{self.discovery}', but must be one of: {', '.join(self.cohorts)}"
@@ -153,6 +163,16 @@ class Study(Section):
                 "out-of-fold, so only another cohort can have a forest"
             )
         return self
+
+    @property
+    def bundle(self) -> Bundle | None:
+        """Set once the study is opened under a release that was fitted elsewhere."""
+        return self._bundle
+
+    def with_bundle(self, bundle: Bundle | None) -> Self:
+        study = self.model_copy()
+        study._bundle = bundle
+        return study
 
     @property
     def fold_names(self) -> list[str]:
@@ -171,15 +191,16 @@ class Study(Section):
 
     @property
     def subtype_plans(self) -> dict[str, CohortPlan]:
-        """By cohort. There are none unless the discovery cohort has `subtypes`."""
-        if self.cohorts[self.discovery].subtypes is None:
+        """By cohort. There are none unless the discovery cohort, or the bundle, has subtypes."""
+        discovery = self.cohorts.get(self.discovery)
+        if not (self.bundle.classes if self.bundle else discovery and discovery.subtypes):
             return {}
         return {
             name: plan_cohort(
                 self.subtyping,
                 cohort.subtyping or CohortSubtyping(),
                 has_outlines=cohort.annotations is not None,
-                can_adapt=len(self.cohorts) > 1,
+                can_adapt=len(self.cohorts) > 1 or self.bundle is not None,
             )
             for name, cohort in self.cohorts.items()
         }

@@ -7,6 +7,7 @@ seed: 0
 # gene_sets: hallmark.gmt # or an Enrichr library to download, such as MSigDB_Hallmark_2020
 
 discovery: main # the cohort that the models are fitted on
+# release: model.zip # or, in place of `discovery`, score with a bundle from `hpc export release`
 cohorts:
   main:
     slides: slides # a folder, searched recursively

@@ -57,7 +57,8 @@ def umap(work: Work) -> None:
     """A UMAP of the atlas's tiles."""
     from hpc_assets.atlas.layout import umap_layout
 
-    if not work.only(ATLAS).rows:
+    # A bundle does not say which tiles its atlas has.
+    if not (work.only(ATLAS).rows and work.only(ATLAS_TILES).rows):
         work.write_parts(UMAP, [])
         return
     (z, labels), resolution = read_sample(work, work.only(ATLAS)), chosen_resolution(work)

@@ -72,6 +72,9 @@ def hpc_stability(work: Work) -> None:
 )
 def hpc_ownership(work: Work) -> None:
     """HPCs whose tiles come mostly from one site or one patient."""
+    if work.study.bundle:
+        work.write_parts(HPC_OWNERSHIP, [])
+        return
     views = {
         TILE_HPCS: work.paths(TRAINING_TILE_HPCS),
         SLIDES: work.paths(TRAINING_SET),

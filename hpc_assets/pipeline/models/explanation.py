@@ -36,7 +36,8 @@ SHAP_VALUES = Table(
 )
 HPC_IMPORTANCE = Table(
     "hpc_importance",
-    "HPCs ranked by their mean absolute SHAP value over each model's training patients.",
+    "HPCs ranked by their mean absolute SHAP value over each model's training patients or, under "
+    "a bundle, over all of the study's patients.",
     (
         replace(c.COHORT, description="The cohort that the model was fitted on."),
         c.MODEL,
@@ -61,13 +62,21 @@ def shap_values(work: Work) -> None:
     cohorts = work.read(HPC_COMPOSITIONS).partition_by("cohort", as_dict=True)
     values, ranks = [], []
     for model in hpc_models(work):
-        training = clr_of(model.patients, pinned_compositions(work, model.cohort), model.resolution)
-        ranks.append(_importance(model, training))
+        if ranked_on := _ranked_on(work, model):
+            ranks.append(_importance(model, np.concatenate(ranked_on)))
         for (cohort,), compositions in cohorts.items():
             if model.applies_to(cohort):
                 values.append(_explain(model, compositions))
     work.write_parts(SHAP_VALUES, values)
     work.write_parts(HPC_IMPORTANCE, ranks)
+
+
+def _ranked_on(work: Work, model: Fitted) -> list[Floats]:
+    """Patients' CLR values. A bundle has none of its training patients'."""
+    if work.study.bundle:
+        cohorts = work.read(HPC_COMPOSITIONS).partition_by("cohort")
+        return [clr_matrix(each, model.resolution)[1] for each in cohorts]
+    return [clr_of(model.patients, pinned_compositions(work, model.cohort), model.resolution)]
 
 
 def _shap(model: Fitted, clr: Floats) -> Floats:
@@ -86,8 +95,8 @@ def _explain(model: Fitted, compositions: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _importance(model: Fitted, training: Floats) -> pl.DataFrame:
-    size = np.abs(_shap(model, training)).mean(axis=0)
+def _importance(model: Fitted, clr: Floats) -> pl.DataFrame:
+    size = np.abs(_shap(model, clr)).mean(axis=0)
     return model.terms.with_columns(mean_abs_shap=size).select(
         "resolution",
         "hpc",

@@ -9,7 +9,7 @@ from hpc_assets.errors import Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.inputs.intake import COHORTS
+from hpc_assets.pipeline.inputs.intake import COHORTS, OUTCOMES
 from hpc_assets.pipeline.models.cox import CHOSEN_MODEL
 from hpc_assets.pipeline.models.further_models import ARM_MODELS, BASELINE_MODELS
 from hpc_assets.pipeline.models.model_data import BASELINES
@@ -66,6 +66,7 @@ C_DIFFERENCES = Table(
     group="survival",
     writes=(EVALUATION, C_DIFFERENCES),
     reads=(VALIDATION_SCORES, COHORTS, CHOSEN_MODEL, BASELINE_MODELS, ARM_MODELS),
+    also_reads=lambda study: (OUTCOMES,) if study.bundle else (),
     settings=("discovery", "seed", "survival.endpoint", "survival.bootstrap_draws"),
     checks={_CHECK: "Every other cohort has scored patients with events."},
     version=2,
@@ -74,7 +75,7 @@ def evaluation(work: Work) -> None:
     """Harrell's C of each model, nested and external, and its lead over the baselines."""
     groups = {(group.cohort, group.model): group for group in scored_groups(work)}
     if work.read(CHOSEN_MODEL)["alpha"].count():
-        for cohort in work.read(COHORTS).filter(is_discovery=False)["cohort"]:
+        for cohort in _external_cohorts(work):
             nobody = Scored(cohort, "hpc", "external", VALIDATION_SCORES.empty())
             groups.setdefault((cohort, "hpc"), nobody)
     rows = [*_selection_scores(work), *(_c_index(work, groups[key]) for key in sorted(groups))]
@@ -88,7 +89,16 @@ def evaluation(work: Work) -> None:
     work.write(C_DIFFERENCES, C_DIFFERENCES.from_rows(list(filter(None, differences))))
 
 
+def _external_cohorts(work: Work) -> pl.Series:
+    """With a bundle, a cohort may be there only to be scored."""
+    if work.study.bundle:
+        return work.read(OUTCOMES)["cohort"].unique()
+    return work.read(COHORTS).filter(is_discovery=False)["cohort"]
+
+
 def _selection_scores(work: Work) -> Iterator[tuple[object, ...]]:
+    if work.study.bundle:
+        return
     hpc = work.read(CHOSEN_MODEL).with_columns(cohort=pl.lit(work.cohort), model=pl.lit("hpc"))
     for models in (hpc, work.read(BASELINE_MODELS), work.read(ARM_MODELS)):
         for row in models.drop_nulls("alpha").iter_rows(named=True):

@@ -101,7 +101,8 @@ def time_auc(work: Work) -> None:
 def calibration(work: Work) -> None:
     """Predicted against observed risk at each horizon, in groups of predicted risk."""
     parts = []
-    for group, years in _cases(work):
+    # A baseline hazard lists the training patients' event times, so a bundle has none.
+    for group, years in () if work.study.bundle else _cases(work):
         days = years * DAYS_PER["years"]
         with work.attempt(_CHECK, f"{group.cohort} at {years:g} years"):
             bins = horizons.calibration(*group.outcomes, _predicted(work, group, days), days)

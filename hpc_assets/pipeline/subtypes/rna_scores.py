@@ -61,8 +61,11 @@ RNA_CALLS = Table(
 )
 def rna_scores(work: Work) -> None:
     """A probability for each subtype from RNA, with primary and secondary calls."""
-    labels = work.read(SUBTYPE_LABELS).filter(cohort=work.study.discovery)
-    classes = labels["subtype"].drop_nulls().unique().sort().to_list()
+    labels, bundle = (
+        work.read(SUBTYPE_LABELS).filter(cohort=work.study.discovery),
+        work.study.bundle,
+    )
+    classes = sorted(bundle.classes if bundle else labels["subtype"].drop_nulls().unique())
     parts = [
         _read(work, name, cohort.rna_scores, classes)
         for name, cohort in sorted(work.study.cohorts.items())
@@ -79,6 +82,8 @@ def _read(work: Work, cohort: str, source: TableSource, classes: list[str]) -> p
             "The RNA scores are not read, since the discovery cohort has no classes to match their "
             f"columns to. Give `cohorts.{work.study.discovery}.subtypes`, with two or more."
         )
+        if work.study.bundle:
+            message = "The RNA scores are not read, since the bundle has no subtype model."
         work.report(_CHECK, Problem(source.path.name, message))
         return RNA_SCORES.empty()
     patients = work.read(PATIENTS).filter(cohort=cohort)["patient_id"].to_list()

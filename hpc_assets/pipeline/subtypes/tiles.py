@@ -6,6 +6,7 @@ import polars as pl
 
 from hpc_assets.errors import Problem
 from hpc_assets.lake.step import Step, Work
+from hpc_assets.pipeline.bundle.lacking import unmet_subtyping
 from hpc_assets.pipeline.images.packing import VERSION
 from hpc_assets.pipeline.images.retries import retried_in
 from hpc_assets.pipeline.inputs.intake import SLIDES
@@ -40,12 +41,13 @@ from hpc_assets.subtypes.calls import score_tiles
     settings=CUT_SETTINGS,
     checks={"slides_have_subtype_tiles": "Every usable slide with a region gave tiles in it."},
     version=VERSION,
-    always_runs_if=lambda study: study.subtype_plans,
+    always_runs_if=lambda study: study.subtype_plans or study.bundle,
     retries=retried_in(t.SUBTYPE_TILING),
     lock="tiling",
 )
 def subtype_tiling(work: Work) -> None:
     """Overlapping tiles inside each slide's tumour region, at the scales of the cohort's models."""
+    work.report("slides_have_subtype_tiles", *unmet_subtyping(work.study, work.cohort))
     scales = [variant.mpp for variant in trained_variants(work)]
     if not (scales and is_subtyped(work)):
         work.write_parts(t.SUBTYPE_TILING, [])

@@ -34,18 +34,22 @@ def top_hpcs(results: Results) -> Iterator[tuple[str, str, pl.DataFrame]]:
 
 
 def shap_drawings(results: Results) -> Iterator[Drawing]:
+    is_bundled = results.study.bundle is not None
+    noun = "scored patient" if is_bundled else "training patient"
     for cohort, model, top in top_hpcs(results):
+        is_shown = pl.col("is_background") & (pl.col("cohort") == cohort) | is_bundled
         values = results.read("shap_values").filter(
-            "is_background", pl.col("hpc").is_in(top["hpc"].to_list()), cohort=cohort, model=model
+            is_shown, pl.col("hpc").is_in(top["hpc"].to_list()), model=model
         )
-        patients = counted(values["patient_id"].n_unique(), "training patient")
+        patients = counted(values.select("cohort", "patient_id").n_unique(), noun)
+        place = "this study" if is_bundled else cohort
         yield drawing(
             results,
             partial(draw_shap, values.sort("hpc", "patient_id").select("hpc", "clr", "shap"), top),
             name=f"shap_{cohort}_{model}",
-            title=f"HPCs behind the risk score in {cohort}: {model_name(model)}",
+            title=f"HPCs behind the risk score in {place}: {model_name(model)}",
             subtitle=f"The top {counted(len(top), 'HPC')} by mean absolute SHAP value; {patients}",
-            caption="Each dot is a training patient, placed by what the HPC adds to their log "
+            caption=f"Each dot is a {noun}, placed by what the HPC adds to their log "
             "hazard and coloured by how much of it they have (CLR, from its 5th to its 95th "
             "percentile). The bars give the mean size of that part. This describes the model; "
             "it does not show that an HPC causes the outcome.",

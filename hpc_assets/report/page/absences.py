@@ -8,6 +8,13 @@ from hpc_assets.report.results import Results
 _MOST_MESSAGES = 3
 _UNKNOWN = "This analysis gave no results, and its checks reported no cause."
 _NO_MODEL = "This needs a survival model, and the summary says why there is none."
+_NO_BASELINE_HAZARD = (
+    "Calibration needs the training patients' event times, which a bundle does not hold."
+)
+_NO_OUTCOMES = (
+    "The patients were scored, and `hpc sql patient_risk` lists them. The scores were not "
+    "evaluated, because no cohort has a `clinical` table with outcomes."
+)
 _OF_SCORES = ("evaluation", "kaplan_meier", "hazard_ratios", "time_auc", "calibration")
 
 
@@ -33,6 +40,8 @@ def _model(results: Results) -> list[str]:
     study, chosen = results.study, first_row(results.read("chosen_model"))
     if chosen and chosen["alpha"] is not None:
         return messages(results, "cox_model") if results.read("cox_model").is_empty() else []
+    if study.bundle:
+        return ["The bundle has no survival model, so there are no risk scores."]
     if study.cohorts[study.discovery].clinical is None:
         key = f"cohorts.{study.discovery}.clinical"
         return [f"There is no survival model, because study.yaml has no `{key}`."]
@@ -50,6 +59,11 @@ def _artefacts(results: Results) -> list[str]:
 
 
 def _of_scores(results: Results, asset: str) -> list[str]:
+    if results.study.bundle and not _model(results):
+        if asset == "calibration":
+            return [_NO_BASELINE_HAZARD]
+        if results.read("evaluation").is_empty():
+            return [_NO_OUTCOMES]
     causes = messages(results, asset) or messages(results, "nested_scores")
     return _if_empty(results, asset, causes or _without_model(results))
 

@@ -66,7 +66,7 @@ def _strongest(ranked: pl.DataFrame) -> dict[int, list[Row]]:
 
 def _shown_tiles(results: Results) -> dict[str, pl.DataFrame]:
     study = results.study
-    is_shown = (pl.col("cohort") == study.discovery) | (pl.col("position") < COLUMNS)
+    is_shown = (pl.col("cohort") == cohort_names(study)[0]) | (pl.col("position") < COLUMNS)
     tiles = results.read("hpc_gallery").filter(is_shown).sort("position")
     cohorts = [name for name in cohort_names(study) if name in tiles["cohort"]]
     return {name: tiles.filter(cohort=name) for name in cohorts[: 1 + _MOST_OTHER_COHORTS]}

@@ -30,9 +30,11 @@ def subtype_models(results: Results) -> dict[str, Any]:
 def _why_absent(results: Results) -> list[str]:
     study = results.study
     key = f"cohorts.{study.discovery}"
+    if study.bundle and not study.subtype_plans:
+        return ["Subtypes were not called, because the bundle has no subtype model."]
     if not study.subtype_plans:
         return [f"Subtypes were not called, because study.yaml has no `{key}.subtypes`."]
-    if not study.subtype_plans[study.discovery].has_region:
+    if not (study.bundle or study.subtype_plans[study.discovery].has_region):
         return [
             f"Subtypes were not called, because study.yaml has no `{key}.annotations`. Give "
             "tumour outlines, or set `subtyping.region` to `tissue` or to a list of HPCs."

@@ -1,0 +1,167 @@
+"""A bundle's file: a zip of a manifest and the files that it lists, each with its SHA-256."""
+
+import hashlib
+import json
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.files import atomic_file, digest
+from hpc_assets.study.bundle import BundleSettings
+from hpc_assets.study.model import RELEASE_NAME
+
+FORMAT, FORMAT_VERSION = "hpc-assets release", 1
+MANIFEST = "manifest.json"
+MAX_MEMBERS = 2000
+MAX_BYTES = 32 * 2**30
+MAX_BYTES_BY_SUFFIX = {".json": 2**20, ".parquet": 64 * 2**20, ".safetensors": 8 * 2**30}
+
+_ZIP_START = b"PK\x03\x04"
+# What zipfile raises for bad bytes, for an unknown compression, and for a password.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError)
+
+
+class Manifest(BaseModel, frozen=True, extra="forbid"):
+    format: str
+    format_version: int
+    name: str = Field(pattern=f"^{RELEASE_NAME}$")
+    synthetic: bool
+    settings: BundleSettings
+    sha256: dict[str, str]
+
+
+def write_archive(
+    path: Path,
+    name: str,
+    synthetic: bool,
+    settings: BundleSettings,
+    members: Iterable[tuple[str, bytes]],
+) -> None:
+    """Nothing is compressed or dated, so the same members give the same bytes."""
+    with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        hashes = {}
+        for member, content in members:
+            archive.writestr(_entry(member), content)
+            hashes[member] = hashlib.sha256(content).hexdigest()
+        manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "name": name}
+        manifest |= {"synthetic": synthetic, "settings": settings.carried(), "sha256": hashes}
+        archive.writestr(_entry(MANIFEST), json.dumps(manifest, indent=1, sort_keys=True))
+        _check_limits(path, archive)
+
+
+class Archive:
+    """Members are looked up by name and read into memory. None is extracted."""
+
+    def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
+        self.path, self._zip = path, archive
+        found = self._read_manifest()
+        _check_limits(path, archive)
+        self.digest = digest(found)
+        try:
+            self.manifest = Manifest.model_validate(found)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise StudyError(
+                f"The manifest of the bundle {path} is not valid at {place}: {first['msg']}. If a "
+                "later version of hpc-assets wrote it, upgrade. Otherwise export it again."
+            ) from error
+        if odd := set(archive.namelist()) ^ {MANIFEST, *self.manifest.sha256}:
+            raise self.damaged(f"its files and its manifest disagree on {min(odd)!r}")
+
+    def read(self, member: str) -> bytes:
+        if member not in self.manifest.sha256:
+            raise self.damaged(f"it lacks {member!r}")
+        content = self._unzip(member)
+        if hashlib.sha256(content).hexdigest() != self.manifest.sha256[member]:
+            raise self.damaged(f"{member!r} does not have the hash that the manifest gives")
+        return content
+
+    def damaged(self, cause: str) -> StudyError:
+        return _damaged(self.path, cause)
+
+    def _unzip(self, member: str) -> bytes:
+        try:
+            with self._zip.open(member) as file:
+                # Without a size, zipfile would inflate all that there is before it cuts it short.
+                return file.read(self._zip.getinfo(member).file_size + 1)
+        except _ZIP_ERRORS as error:
+            raise self.damaged(f"{member!r} cannot be read ({error})") from error
+
+    def _read_manifest(self) -> dict[str, Any]:
+        if MANIFEST not in self._zip.namelist():
+            raise _no_bundle(self.path)
+        _check_size(self.path, self._zip.getinfo(MANIFEST))
+        try:
+            found = json.loads(self._unzip(MANIFEST))
+        except (ValueError, RecursionError) as error:
+            raise _no_bundle(self.path) from error
+        if not isinstance(found, dict) or found.get("format") != FORMAT:
+            raise _no_bundle(self.path)
+        if isinstance(version := found.get("format_version"), int) and version > FORMAT_VERSION:
+            raise StudyError(
+                f"The bundle {self.path} has format {version}, and this version reads up to "
+                f"{FORMAT_VERSION}. Upgrade hpc-assets."
+            )
+        return found
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive]:
+    with path.open("rb") as file:
+        if file.read(len(_ZIP_START)) != _ZIP_START:
+            raise _no_bundle(path)
+        try:
+            archive = zipfile.ZipFile(file)
+        except _ZIP_ERRORS as error:
+            raise _damaged(path, "it is cut short, or still being copied") from error
+        with archive:
+            yield Archive(path, archive)
+
+
+def _entry(member: str) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(member)
+    entry.create_system, entry.external_attr = 3, 0o644 << 16
+    return entry
+
+
+def _check_limits(path: Path, archive: zipfile.ZipFile) -> None:
+    entries = archive.infolist()
+    if len(entries) > MAX_MEMBERS:
+        raise _too_large(path, f"{len(entries):,} files", MAX_MEMBERS)
+    if (size := sum(entry.file_size for entry in entries)) > MAX_BYTES:
+        raise _too_large(path, f"{size:,} bytes", MAX_BYTES)
+    for entry in entries:
+        _check_size(path, entry)
+
+
+def _check_size(path: Path, entry: zipfile.ZipInfo) -> None:
+    most = MAX_BYTES_BY_SUFFIX.get("." + entry.filename.rpartition(".")[2])
+    if most is None:
+        raise _damaged(path, f"{entry.filename!r} is no kind of file that a bundle has")
+    if entry.file_size > most:
+        raise _too_large(path, f"{entry.file_size:,} bytes in {entry.filename!r}", most)
+
+
+def _too_large(path: Path, amount: str, most: int) -> StudyError:
+    return StudyError(
+        f"The bundle {path} has {amount}, and the limit is {most:,}. Export a release with fewer "
+        "folds, atlas tiles or subtype ensembles."
+    )
+
+
+def _damaged(path: Path, cause: str) -> StudyError:
+    return StudyError(f"The bundle {path} is damaged: {cause}. Copy or export it again.")
+
+
+def _no_bundle(path: Path) -> StudyError:
+    return StudyError(
+        f"{path} is not a bundle. `release` in study.yaml takes a file that `hpc export release` "
+        "wrote, or the name of a release in the lake."
+    )

@@ -1,0 +1,122 @@
+"""Writing a release as a bundle."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.commit import Address, Stored
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.releases import Release
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.bundle.archive import write_archive
+from hpc_assets.pipeline.bundle.contents import CARRIED, SUBTYPE_TABLES, model_member, rows_member
+from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS
+from hpc_assets.pipeline.models.cox import COX_MODEL
+from hpc_assets.pipeline.models.further_models import ARM_TERMS, BASELINE_TERMS
+from hpc_assets.pipeline.steps import STEPS
+from hpc_assets.pipeline.subtypes.forest import SUBTYPE_FOREST
+from hpc_assets.pipeline.subtypes.model import SUBTYPE_MODEL
+from hpc_assets.pipeline.subtypes.tables import SUBTYPE_CLASSES
+from hpc_assets.progress import progress
+from hpc_assets.study.bundle import BundleSettings, is_built_in
+from hpc_assets.study.model import Study
+from hpc_assets.study.pinned import under
+
+
+class Export:
+    """Hold `lake.in_use()` while it is used."""
+
+    def __init__(self, lake: Lake, study: Study, release: Release) -> None:
+        self._lake, self._release = lake, release
+        self._graph = Graph(under(study, release.settings), STEPS)
+        self._terms = self._read(BASELINE_TERMS).filter(model="clinical")
+        self._naming = self._naming_covariates()
+        self._has_clinical = not (self._terms.is_empty() or self._naming)
+        self._has_subtypes = is_built_in(self._graph.study.subtyping.network)
+
+    def write(self, path: Path) -> None:
+        release = self._release
+        origin = release.bundle or self._graph.study
+        name = release.bundle.name if release.bundle else release.name
+        settings = BundleSettings.of(release.settings)
+        write_archive(path, name, origin.synthetic, settings, self._members())
+
+    def holds(self) -> Iterator[str]:
+        yield "the encoder, the artefact filter and the drift reference"
+        yield "the atlases, with the vectors of their sampled tiles"
+        if self._read(COX_MODEL).height:
+            yield f"the Cox models of '{self._graph.study.survival.endpoint}'"
+        if self._has_clinical:
+            terms = self._terms.group_by("covariate", maintain_order=True).agg("level").rows()
+            named = (
+                f"{name} ({', '.join(levels)})" if levels[0] else name for name, levels in terms
+            )
+            yield f"the clinical baseline, on {', '.join(named)}"
+        if self._has_subtypes and (classes := self._read(SUBTYPE_CLASSES)).height:
+            yield f"the subtype ensembles, for {', '.join(classes['subtype'])}"
+
+    def leaves_out(self) -> Iterator[str]:
+        """Models that the release has."""
+        if self._naming:
+            yield f"the clinical baseline, since `{self._naming[0]}` names sites or patients"
+        if "site" in self._read(BASELINE_TERMS)["model"]:
+            yield "the site baseline, which names sites"
+        if self._read(ARM_TERMS).height:
+            yield "the arm models, which score only the cohort that they were fitted on"
+        if self._read(SUBTYPE_FOREST).height:
+            yield "the subtype forests, which call only the cohort that they were fitted on"
+        if not self._has_subtypes and self._read(SUBTYPE_CLASSES).height:
+            yield "the subtype ensembles, since their network is built from a download or a folder"
+
+    def _members(self) -> Iterator[tuple[str, bytes]]:
+        parts = [(table, address) for table in CARRIED for address in self._addresses(table)]
+        for table, address in progress(parts, len(parts), "Writing the bundle"):
+            carried, stored = CARRIED[table], self._stored(table, address)
+            rows = self._allowed_rows(table, self._lake.read(table, [stored]))
+            if carried.columns:
+                rows.select(carried.columns).rechunk().write_parquet(buffer := io.BytesIO())
+                yield rows_member(table, address), buffer.getvalue()
+            if carried.has_model(rows):
+                yield model_member(table, address), self._bytes(str(stored.model))
+            if table == SUBTYPE_MODEL:
+                for variant, file in rows.select("variant", "file").rows():
+                    yield model_member(table, address, variant), self._bytes(file)
+
+    def _allowed_rows(self, table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+        if "model" in table.schema:
+            models = ["hpc", "clinical"] if self._has_clinical else ["hpc"]
+            return rows.filter(pl.col("model").is_in(models))
+        return rows.clear() if table in SUBTYPE_TABLES and not self._has_subtypes else rows
+
+    def _naming_covariates(self) -> list[str]:
+        """Those whose levels are the sites or the patients, under whatever column name."""
+        patients = self._read(TRAINING_PATIENTS)
+        names = pl.concat([patients["site"], patients["patient_id"]]).str.to_lowercase()
+        is_name = pl.col("level").str.to_lowercase().is_in(names.implode()).fill_null(False)
+        return self._terms.filter(is_name.all().over("covariate"))["covariate"].to_list()
+
+    def _addresses(self, table: Table) -> list[Address]:
+        return self._graph.addresses(self._graph.writer[table])
+
+    def _read(self, table: Table) -> pl.DataFrame:
+        return self._lake.read(table, [self._stored(table, at) for at in self._addresses(table)])
+
+    def _stored(self, table: Table, address: Address) -> Stored:
+        if (commit := self._release.commits.get(str(address))) is None:
+            raise StudyError(
+                f"Release {self._release.name} lacks {address}, since its run ended before that. "
+                "Finish it with `hpc run`, or export another with --release."
+            )
+        return commit.tables[table.name]
+
+    def _bytes(self, file: str) -> bytes:
+        if not (path := self._lake.root / file).exists():
+            raise StudyError(
+                f"{path} of release {self._release.name} is gone. Restore it from a backup, or "
+                "export another release."
+            )
+        return path.read_bytes()

@@ -22,9 +22,9 @@ _MOST_TABLE_ROWS = 200
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def wrapped(text: str, indent: int = 0) -> str:
+def wrapped(text: str, indent: int = 0, hanging: int = 0) -> str:
     """Paths and ids stay whole, so that they can be copied."""
-    first, rest = " " * indent, " " * (indent + 2 if indent else 0)
+    first, rest = " " * indent, " " * (indent + hanging)
     wrapper = textwrap.TextWrapper(100, first, rest, break_long_words=False, break_on_hyphens=False)
     return "\n".join(map(wrapper.fill, text.splitlines()))
 

@@ -53,7 +53,7 @@ def plan_lines(graph: Graph, plan: Plan, why: Mapping[Address, list[str]]) -> It
         for reason, addresses in by_reason.items():
             together[tuple(addresses)].append(reason)
         for group, texts in together.items():
-            yield from (wrapped(text, 2) for text in texts)
+            yield from (wrapped(text, 2, 2) for text in texts)
             yield wrapped(", ".join(_briefly(graph, group)), 6)
     counts = Counter(forecast.verdict for forecast in plan.values())
     if counts[Verdict.blocked]:
@@ -75,8 +75,8 @@ def training_lines(stage: Stage, graph: Graph, plan: Plan) -> Iterator[str]:
     if possible:
         yield f"A run would train these only if what they read changes: {possible}."
     if certain or possible:
-        name = f", {graph.next_release}," if graph.next_release else ""
-        yield f"Models that no release has yet become a new release{name} once they give scores."
+        name = f", {graph.next_release}" if graph.next_release else ""
+        yield f"If a model comes out changed, the scores are served as a new release{name}."
     elif any(each.verdict in (Verdict.fails, Verdict.blocked) for each in fits.values()):
         yield "Until the error is mended, it is not known whether a model would be trained."
     else:
@@ -96,10 +96,15 @@ def _release(stage: Stage, graph: Graph, plan: Plan) -> str:
 
 
 def _only_if(plan: Plan, waiting: Sequence[Address]) -> str:
-    """Names where the doubt begins, and not every partition in between."""
-    unsure = {cause.subject for address in waiting for cause in plan[address].causes}
-    unsure -= set(map(str, waiting))
-    names = list(dict.fromkeys(address.asset for address in plan if str(address) in unsure))
+    """Names where the doubt begins, with the asset that most depend on first."""
+    origins: dict[str, dict[str, None]] = {}
+    for address in waiting:
+        sources = (cause.subject for cause in plan[address].causes)
+        origins[str(address)] = {
+            name: None for each in sources for name in origins.get(each, [each.partition("[")[0]])
+        }
+    dependants = Counter(name for names in origins.values() for name in names)
+    names = [name for name, _ in dependants.most_common()]
     if len(names) > _MOST_NAMED:
         names[_MOST_NAMED - 1 :] = ["another of those above"]
     *first, last = names

@@ -45,7 +45,7 @@ _PLAIN = {
     "never": "Never computed",
     "version": "This version of hpc-assets has a new version of the step",
     "gone": "Files are gone from the lake",
-    "notes": "What their checks find has changed",
+    "notes": "Only their warnings change",
 }
 
 

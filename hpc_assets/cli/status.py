@@ -66,7 +66,7 @@ def print_status(study: Study, graph: Graph, as_json: bool) -> None:
         print(*plan_lines(graph, plan, why), *map(wrapped, training), sep="\n")
         if absent := list(left_out(graph.study)):
             print("\nLeft out, for want of a key in study.yaml:")
-            print(*(wrapped(f"{each.analysis}: {each.needs}", 2) for each in absent), sep="\n")
+            print(*(wrapped(f"{each.analysis}: {each.needs}", 2, 2) for each in absent), sep="\n")
     has_failed = any(forecast.verdict == Verdict.fails for forecast in plan.values())
     if has_failed or release.error or any(each.error for each in cohorts):
         raise StudyError("The status is not complete. Mend the errors that it lists.")
@@ -123,11 +123,11 @@ def _print_cohorts(cohorts: list[SlideCounts]) -> None:
             sum(each.by_status.values()),
             *each.by_status.values(),
             len(each.unusual),
-            "not known" if each.error else str(each.since_served),
+            "not known" if each.error else str(each.since_served or "none"),
         )
         for each in cohorts
     )
-    write_table(("cohort", "slides", *STATUSES, "unusual", "not yet served"), rows)
+    write_table(("cohort", "slides", *STATUSES, "unusual", "changes not yet served"), rows)
     for each in cohorts:
         if each.error:
             print(wrapped(f"Cohort {each.cohort} is shown as last read. {each.error}"))
@@ -160,4 +160,4 @@ def _release_lines(status: ReleaseStatus) -> Iterator[str]:
         yield f"Settings in study.yaml differ from those of {name}. {effect}:"
         for setting, values in status.settings.items():
             own, pinned = shown(values["study"]), shown(values["release"])
-            yield wrapped(f"{setting}: {own}, where {name} has {pinned}", 2)
+            yield wrapped(f"{setting}: {own}, where {name} has {pinned}", 2, 2)

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pydantic_core import to_json
+
 from hpc_assets.cli.formats import wrapped, write_table
-from hpc_assets.cli.reasons import shown
 from hpc_assets.study.pinned import flattened
+from hpc_assets.study.subtyping import CohortPlan
 
 Row = dict[str, Any]
 
@@ -24,8 +26,10 @@ def print_patient(trace: Row, assets: Sequence[str]) -> None:
     _print_tiles(trace["tiles"])
     _print_slides(trace["slides"])
     place = {asset: position for position, asset in enumerate(assets)}
-    stages = (stage for stage in trace["stages"] if stage["fold"] in (None, "all"))
-    _print_stages(sorted(stages, key=lambda stage: place.get(stage["asset"], len(place))))
+    stages = sorted(filter(_is_reported, trace["stages"]), key=lambda s: place.get(s["asset"], 0))
+    _table("Models", (stage for stage in stages if stage["model_key"]), "address", "model_key")
+    _print_parameters(stages, trace["cohort"])
+    _print_runs(stages)
 
 
 def _table(title: str, rows: Iterable[Row], *names: str) -> None:
@@ -51,7 +55,7 @@ def _print_subtype(classes: list[Row]) -> None:
     for call in classes[:1]:
         scores = ", ".join(f"{row['subtype']} {row['score']:.2f}" for row in classes)
         label = f" The label is {call['label']}." if call["label"] else ""
-        source = f"by {call['called_by']} from {call['n_tiles']:,} tiles"
+        source = f"by {call['called_by']} from {call['n_tiles']:,} tiles ({call['variant']})"
         print("\n" + wrapped(f"Subtype {call['call']}, {source}: {scores}.{label}"))
 
 
@@ -87,23 +91,35 @@ def _print_slides(slides: list[Row]) -> None:
             facts.append(f"unusual in {slide['drift']}")
         if slide["subtype"]:
             facts.append(f"called {slide['subtype']}")
-        print(wrapped(f"{slide['path']}: {'; '.join(facts)}. {slide['reason'] or ''}", 2))
+        print(wrapped(f"{slide['path']}: {'; '.join(facts)}. {slide['reason'] or ''}", 2, 2))
         if slide["sha256"]:
             print(f"    SHA-256 {slide['sha256']}")
 
 
-def _print_stages(stages: list[Row]) -> None:
-    _table("Models", (stage for stage in stages if stage["model_key"]), "address", "model_key")
-    settings = flattened({name: v for stage in stages for name, v in stage["settings"].items()})
+def _is_reported(stage: Row) -> bool:
+    """The other folds only helped to choose the model, but the subtype ensemble is its folds."""
+    if stage["asset"] == "subtype_model":
+        return bool(stage["fold"] != "all")
+    return stage["fold"] in (None, "all")
+
+
+def _print_parameters(stages: list[Row], cohort: str) -> None:
+    used = {name: value for stage in stages for name, value in stage["settings"].items()}
+    if plan := used.pop("subtype_plans", {}).get(cohort):
+        own = dict(zip(CohortPlan._fields, plan, strict=False))
+        used |= {"subtyping.region": own["region"], "subtyping.tumour": own["tumour"]}
     sections: dict[str, list[str]] = defaultdict(list)
-    for name, value in sorted(settings.items()):
-        section, _, key = name.partition(".") if "." in name else ("study", "", name)
-        sections[section].append(f"{key}={shown(value).replace(', ', ',')}")
+    for name, value in sorted(flattened(used).items()):
+        section, _, key = name.rpartition(".")
+        text = value if isinstance(value, str) else to_json(value).decode()
+        sections[section or "study"].append(f"{key}={text}")
     if sections:
         print("\nParameters")
-    for section, values in sections.items():
-        print(wrapped(f"{section}: {' '.join(values)}", 2))
+    for section, values in sorted(sections.items()):
+        print(wrapped(f"{section}: {' '.join(values)}", 2, 2))
 
+
+def _print_runs(stages: list[Row]) -> None:
     runs: dict[str | None, list[Row]] = defaultdict(list)
     for stage in stages:
         runs[stage["run_id"]].append(stage)

@@ -1,10 +1,10 @@
 """Whether a batch of slides, taken together, differs from the training slides."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, ndtr, ndtri
 
 from hpc_assets.drift.departures import MEASURES, VECTOR_MEASURES
 from hpc_assets.drift.reference import Comparison, Reference
@@ -33,23 +33,33 @@ def batch_shifts(
     noise = 1 / len(counts) + 1 / reference.at(size, "patients").item()
     shifts = {}
     for name in MEASURES:
+        shifts[name] = raised = _raised(np.average([s.p[name] for s in slides], 0, weights), noise)
         if name in VECTOR_MEASURES:
             mean = np.average([slide.directions[name] for slide in slides], 0, weights)
             gap = float(((mean - reference.at(size, f"{name}_direction")) ** 2).sum())
-            shifts[name] = _turned(gap, noise, *reference.at(size, f"{name}_traces"))
-        else:
-            shifts[name] = _raised(np.average([s.p[name] for s in slides], 0, weights), noise)
+            turned = _turned(gap, noise, *reference.at(size, f"{name}_traces"))
+            # Slides may all lean one way, or lie far out on several sides. Both tests share p.
+            clearer = min(raised, turned, key=lambda shift: shift.p)
+            shifts[name] = Shift(clearer.size, min(2 * clearer.p, 1))
     return shifts
+
+
+def is_shifted(shift: Shift, level: float) -> bool:
+    return shift.p < level / len(MEASURES) and shift.size >= LEAST_SHIFT
 
 
 def _raised(mean_p: float, noise: float) -> Shift:
     """The one-sided Mann-Whitney test: each p is the share of training slides that lie higher."""
-    size = -np.sqrt(2) * ndtri(np.clip(mean_p, 1e-4, 1 - 1e-4))
-    return Shift(float(size), float(ndtr((mean_p - 0.5) / np.sqrt(noise / 12))))
+    from scipy.special import ndtr
+
+    size = -(2**0.5) * NormalDist().inv_cdf(min(max(mean_p, 1e-4), 1 - 1e-4))
+    return Shift(size, float(ndtr((mean_p - 0.5) / np.sqrt(noise / 12))))
 
 
 def _turned(gap: float, noise: float, trace: float, trace_of_square: float) -> Shift:
     """A spatial sign test, with Satterthwaite's chi-squared for the squared gap between means."""
+    from scipy.special import chdtrc
+
     if not trace_of_square:
         return Shift(0, 1)
     scale = trace_of_square / trace

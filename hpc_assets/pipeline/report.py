@@ -5,6 +5,8 @@ from pathlib import Path
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import flow
+from hpc_assets.pipeline.drift.reference import DRIFT_REFERENCE
+from hpc_assets.pipeline.drift.tables import BATCH_DRIFT, SLIDE_DRIFT
 from hpc_assets.pipeline.hpcs import (
     artefact_filter,
     artefacts,
@@ -53,6 +55,7 @@ REPORT = Table(
         *(further_models.BASELINE_MODELS, further_models.BASELINE_TERMS, further_models.ARM_MODELS),
         *(maps.UMAP, maps.PAGA, maps.SUPER_CLUSTERS, gallery.HPC_GALLERY),
         *(robustness.HPC_STABILITY, robustness.HPC_OWNERSHIP),
+        *(DRIFT_REFERENCE, SLIDE_DRIFT, BATCH_DRIFT),
         *(evaluation.EVALUATION, evaluation.C_DIFFERENCES, horizons.TIME_AUC, horizons.CALIBRATION),
         *(risk_groups.KAPLAN_MEIER, risk_groups.LOG_RANK),
         *(risk_groups.HAZARD_RATIOS, risk_groups.PROPORTIONAL_HAZARDS),

@@ -9,6 +9,7 @@ from tests.study_folder import StudyFolder
 
 ASSIGNMENTS = {"why_high_risk": ["patient=syn-t001"], "hpc_pathways": ["hpc=0"]}
 ASSIGNMENTS |= {name: ["patient=syn-t001"] for name in ready_queries() if name.startswith("trace_")}
+EMPTY_WHEN_ALL_IS_WELL = ("slide_problems", "unscored_patients", "unusual_slides", "renumbering")
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def test_ready_queries_run_before_and_after_the_models_exist(ask, finished_study
     early.change(discovery="a", cohorts={"a": {"slides": str(finished_study.folder / "trial")}})
     early.run("outcomes")
     assert ask(name, study=early) == []
-    assert bool(ask(name)) == (name not in ("slide_problems", "unscored_patients"))
+    assert bool(ask(name)) == (name not in EMPTY_WHEN_ALL_IS_WELL)
 
 
 def test_patient_risk_has_one_row_for_each_patient(ask):

@@ -255,6 +255,18 @@ def test_an_hpc_at_the_stability_limit_counts_as_unstable():
     assert "Mean Jaccard index of 0.5 or less: 1 of 2 HPCs" in texts
 
 
+@pytest.mark.parametrize("batches", [1, 30])
+def test_drift_shows_the_latest_batches_of_unseen_slides(batches):
+    slides = grid(cohort="a", batch=range(1, batches + 1), is_training=[True, *[False] * 250])
+    scores = dict.fromkeys(("stain_z", "distance_z", "vote_share_z", "composition_z"), (-3, 9))
+    tables = {
+        "slide_drift": fill(slides, **scores).with_columns(is_unusual=True),
+        "batch_drift": grid(cohort="a", batch=[batches], measure=["stain"], is_shifted=[True]),
+    }
+    texts, shown = assert_tidy(only("slide_drift", tables)), 250 * min(batches, 16)
+    assert f"Unusual: {shown:,} of {shown:,} slides that no model was fitted on" in texts
+
+
 def test_labels_stay_apart_at_100_hpcs():
     tables = map_tables(100) | biology_tables(100, ["x" * 60, "y"])
     for asset in ("umap", "paga", "immune_correlations"):

@@ -281,6 +281,27 @@ def test_a_card_gathers_its_own_hpc(whole):
     assert "hpc-2" not in whole.values("id")
 
 
+def test_new_slides_are_listed_by_batch_without_the_training_slides():
+    odd = {"slide_id": HOSTILE, "batch": 3, "is_unusual": True, "drift": "vote_share"}
+    usual = [{"slide_id": f"s{n}", "batch": n, "is_training": n == 1} for n in (1, 2, 3, 4)]
+    shifted = {"batch": 3, "measure": "stain", "shift": 1.24, "is_shifted": True}
+    found = page(
+        {
+            "drift_reference": [{}],
+            "slide_drift": [*usual, odd | {"vote_share_z": 3.21}],
+            "batch_drift": [shifted, {"batch": 3}, {"batch": 2}],
+        }
+    )
+    none = "\N{EN DASH}"
+    assert found.rows("drift") == [
+        ["home", "4", "too few patients to test", "1", "0"],
+        ["home", "3", "stain (1.2)", "2", "1"],
+        ["home", "2", "no", "1", "0"],
+        ["home", "3", HOSTILE, "vote share", none, none, "3.2", none],
+    ]
+    assert "Of the 4 other slides, 1 (25%) is flagged" in found.text("drift")
+
+
 def test_cards_and_the_check_agree_on_stability():
     assert cards.STABLE_ABOVE == robustness.STABLE_ABOVE
 

@@ -1,30 +1,23 @@
 """Each slide and each batch against the training slides."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from statistics import NormalDist
-
-import numpy as np
 import polars as pl
 
-from hpc_assets.drift.batches import FEWEST_PATIENTS, LEAST_SHIFT, batch_shifts
-from hpc_assets.drift.departures import MEASURES, VECTOR_MEASURES
-from hpc_assets.drift.reference import Comparison, Reference, z_limit
-from hpc_assets.lake.files import digest
+from hpc_assets.drift.batches import FEWEST_PATIENTS, batch_shifts, is_shifted
+from hpc_assets.drift.departures import MEASURES
+from hpc_assets.drift.reference import Reference, z_limit
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.drift import tables as t
 from hpc_assets.pipeline.drift.batches import SLIDE_BATCHES
+from hpc_assets.pipeline.drift.profiles import comparisons, profile_slides
 from hpc_assets.pipeline.drift.reference import DRIFT_REFERENCE, read_reference
-from hpc_assets.pipeline.drift.tiles import DRIFT_TILES, PLACING, VERSION, place_slides, read_sample
+from hpc_assets.pipeline.drift.tiles import DRIFT_TILES, PLACING, VERSION, place_slides
 from hpc_assets.pipeline.drift.warnings import CHECKS, warn_of_newest
 from hpc_assets.pipeline.hpcs.artefact_filter import TILE_ARTEFACTS
+from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
-from hpc_assets.progress import progress
-
-_NORMAL = NormalDist()
 
 
 @Step(
@@ -44,7 +37,7 @@ def slide_drift(work: Work) -> None:
     """Slides and batches unlike the training slides: stain, distance, vote share, composition."""
     tiling, reference = work.read(SLIDE_TILING), read_reference(work)
     shards = place_slides(work, tiling, work.shards(EMBEDDINGS), work.shards(TILE_ARTEFACTS))
-    profiles = _profiles(work, shards if reference.sizes else {}, reference)
+    profiles = profile_slides(work, shards if reference.sizes else {}, reference)
     trained_on = work.read(TRAINING_SET)["sha256"].implode()
     slides = (
         work.read(SLIDE_BATCHES)
@@ -58,40 +51,13 @@ def slide_drift(work: Work) -> None:
         .sort("slide_id")
     )
     batches = _test_batches(work, slides, reference)
+    work.facts["clustering"] = clustering_id(work)
     warn_of_newest(work, slides, batches)
     work.write(t.SLIDE_DRIFT, slides.select(t.SLIDE_DRIFT.schema.names()))
     work.write(t.PATIENT_DRIFT, _by_patient(slides, batches))
     work.write(t.BATCH_DRIFT, batches)
     work.write(t.DRIFT_PROFILES, profiles)
     work.write_shards(DRIFT_TILES, shards)
-
-
-def _profiles(work: Work, shards: Mapping[str, Path], reference: Reference) -> pl.DataFrame:
-    known = {source: rest for _, _, source, *rest in _earlier_profiles(work).rows()}
-    recipe, rows = work.only(DRIFT_REFERENCE).key, []
-    for slide_id, shard in progress(shards.items(), len(shards), "Comparing slides"):
-        source = digest(recipe, work.lake.shard_key(shard))
-        rows.append(
-            (work.cohort, slide_id, source, *(known.get(source) or _profile(shard, reference)))
-        )
-    return t.DRIFT_PROFILES.from_rows(rows)
-
-
-def _earlier_profiles(work: Work) -> pl.DataFrame:
-    stored = [work.previous.tables[t.DRIFT_PROFILES.name]] if work.previous else []
-    is_there = all(path.exists() for path in work.lake.paths(stored))
-    return work.lake.read(t.DRIFT_PROFILES, stored if is_there else [])
-
-
-def _profile(shard: Path, reference: Reference) -> list[object]:
-    if not len((sample := read_sample(shard)).hpc):
-        return [0, *[None] * (len(MEASURES) + len(VECTOR_MEASURES))]
-    found = reference.compare(sample)
-    return [
-        found.size,
-        *(-_NORMAL.inv_cdf(found.p[name]) for name in MEASURES),
-        *(found.directions[name].tolist() for name in VECTOR_MEASURES),
-    ]
 
 
 def _drift(work: Work) -> pl.Expr:
@@ -119,22 +85,12 @@ def _by_patient(slides: pl.DataFrame, batches: pl.DataFrame) -> pl.DataFrame:
 
 
 def _test_batches(work: Work, slides: pl.DataFrame, reference: Reference) -> pl.DataFrame:
-    level, rows = work.study.drift.batch_level / len(MEASURES), []
-    for batch in slides.filter(~pl.col("is_training"), pl.col("n_compared") > 0).partition_by(
-        "batch"
-    ):
+    unseen, rows = slides.filter(~pl.col("is_training"), pl.col("n_compared") > 0), []
+    for batch in unseen.partition_by("batch"):
         patients = batch["patient_id"].to_list()
         if len(set(patients)) < FEWEST_PATIENTS:
             continue
-        compared = [
-            Comparison(
-                row["n_compared"],
-                {name: _NORMAL.cdf(-row[f"{name}_z"]) for name in MEASURES},
-                {name: np.array(row[name]) for name in VECTOR_MEASURES},
-            )
-            for row in batch.iter_rows(named=True)
-        ]
-        for name, (shift, p) in batch_shifts(compared, patients, reference).items():
+        for name, shift in batch_shifts(comparisons(batch), patients, reference).items():
             tested = (work.cohort, batch["batch"][0], name, len(patients), len(set(patients)))
-            rows.append((*tested, shift, p, p < level and shift >= LEAST_SHIFT))
+            rows.append((*tested, *shift, is_shifted(shift, work.study.drift.batch_level)))
     return t.BATCH_DRIFT.from_rows(rows)

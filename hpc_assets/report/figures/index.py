@@ -8,6 +8,7 @@ from itertools import islice
 from hpc_assets.report.figures import (
     artefacts,
     biology,
+    drift,
     evaluation,
     fits,
     flow,
@@ -38,6 +39,7 @@ _IN_REPORT: dict[str, _Lister] = {
     "hpc_gallery": gallery.gallery_drawings,
     "hpc_stability": robustness.stability_drawings,
     "hpc_ownership": robustness.ownership_drawings,
+    "slide_drift": drift.drift_drawings,
     "evaluation": evaluation.evaluation_drawings,
     "kaplan_meier": kaplan_meier.survival_drawings,
     "hazard_ratios": hazard_ratios.hazard_ratio_drawings,

@@ -15,6 +15,7 @@ from hpc_assets.report.page.absences import absences
 from hpc_assets.report.page.artefacts import artefact_pass
 from hpc_assets.report.page.biology import gsea_runs, immune_runs
 from hpc_assets.report.page.cards import hpc_cards
+from hpc_assets.report.page.drift import drift_checks
 from hpc_assets.report.page.flow import study_flow
 from hpc_assets.report.page.methods import values_used
 from hpc_assets.report.page.notes import checks
@@ -27,8 +28,9 @@ from hpc_assets.report.results import Drawing, Results
 
 PLACED_ASSETS = (
     *("patient_flow", "encoder", "artefacts", "model_selection", "umap", "paga", "hpc_gallery"),
-    *("hpc_stability", "hpc_ownership", "evaluation", "kaplan_meier", "hazard_ratios", "time_auc"),
-    *("calibration", "arm_interactions", "shap_values", "immune_correlations", "gsea_results"),
+    *("hpc_stability", "hpc_ownership", "slide_drift", "evaluation", "kaplan_meier"),
+    *("hazard_ratios", "time_auc", "calibration", "arm_interactions", "shap_values"),
+    *("immune_correlations", "gsea_results"),
     *SUBTYPE_DRAWINGS,
 )
 """The assets whose figures a template asks for. All other figures go under `other`."""
@@ -52,6 +54,7 @@ def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]
         used=values_used(results),
         flow=study_flow(results),
         artefacts=artefact_pass(results),
+        drift=drift_checks(results),
         survival=survival_tables(results),
         immune=immune_runs(results),
         gsea=gsea_runs(results),

@@ -3,6 +3,7 @@
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
+from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING
 from hpc_assets.progress import log
@@ -32,7 +33,8 @@ BATCH_HISTORY = Table(
 )
 def slide_batches(work: Work) -> None:
     """Numbers the batches in order of arrival."""
-    known = _history(work)
+    register = read_register(work.lake)
+    known = {key: n for key, n in _history(work).items() if not register.has_fingerprint(key)}
     newest = max(known.values(), default=0) + 1
     tiled = work.read(SLIDE_TILING).filter(status="done").select("slide_id", "sha256")
     rows = [

@@ -93,10 +93,8 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
         slides.append(slide)
     _exclude_copies(slides, set(patients["patient_id"]) if patients is not None else set())
     unusable += _left_out(slides)
-    frame = pl.DataFrame(
-        list(map(asdict, slides)), list(_Slide.__annotations__), infer_schema_length=None
-    )
-    frame = frame.cast(dict.fromkeys(("patient_id", "site", "sha256", "reason"), pl.String))
+    schema = dict.fromkeys(_Slide.__annotations__, pl.String) | {"mpp": pl.Float64}
+    frame = pl.DataFrame(list(map(asdict, slides)), schema)
     return Roster(frame, unusable, unmatched + with_slideless_grouped(matching.problems))
 
 

@@ -28,7 +28,7 @@ from hpc_assets.pipeline.subtypes.training_set import SUBTYPE_VARIANTS
 from hpc_assets.pipeline.subtypes.tumour_hpcs import TUMOUR_HPCS
 from hpc_assets.progress import log, progress
 from hpc_assets.slides.files import stamp
-from hpc_assets.study.bundle import Bundle
+from hpc_assets.study.bundle import BUNDLED, Bundle
 from hpc_assets.study.model import Study
 from hpc_assets.study.pinned import under
 
@@ -125,7 +125,7 @@ def _commit(
         address=address,
         key=digest(address, bundle.digest),
         version=step.version,
-        settings={},
+        settings={"discovery": BUNDLED},
         reads={},
         tables={table.name: tables.get(table.name, lake.gather({})) for table in step.writes},
         problems={check: [] for check in step.checks},

@@ -25,6 +25,13 @@ def evaluation_drawings(results: Results) -> Iterator[Drawing]:
     scores = in_order(results, results.read("evaluation").sort("kind"))
     if scores["c_index"].count():
         columns = ("cohort", "model", "kind", *_COUNTS, "c_index", "c_low", "c_high")
+        kinds = (
+            "The scores are from the bundle's models."
+            if results.study.bundle
+            else "Nested and external values come from models that never saw those patients' "
+            "outcomes. A hollow mark is the score that chose the model: it is optimistic, and "
+            "is not an estimate of performance."
+        )
         yield drawing(
             results,
             partial(draw_c_indices, scores.select(columns)),
@@ -32,9 +39,7 @@ def evaluation_drawings(results: Results) -> Iterator[Drawing]:
             title="How well each model ranks outcomes",
             subtitle=endpoint_name(results),
             caption="Harrell's C with 95% bootstrap intervals over patients; 0.5 is chance. "
-            "Nested and external values come from models that never saw those patients' "
-            "outcomes. A hollow mark is the score that chose the model: it is optimistic, and "
-            "is not an estimate of performance.",
+            + kinds,
         )
     differences = in_order(results, results.read("c_differences").sort("baseline"))
     if not differences.is_empty():

@@ -38,6 +38,7 @@ _SOURCES = {
     "p-value and the ratio's interval allow for the folds sharing training patients.",
     "external": "The patients were scored by the final model, which saw none of them.",
 }
+_BUNDLE = "The patients were scored by the bundle's model."
 _AXES_LEFT, _AXES_WIDTH, _HEIGHT = 1.35, 6.9, 3.4
 
 
@@ -47,6 +48,7 @@ def survival_drawings(results: Results) -> Iterator[Drawing]:
             results.corrected("log_rank").filter(cohort=cohort, model=model),
             steps["kind"][0],
         )
+        source = _BUNDLE if results.study.bundle else _SOURCES[kind]
         yield drawing(
             results,
             partial(
@@ -59,7 +61,7 @@ def survival_drawings(results: Results) -> Iterator[Drawing]:
             title=f"Risk groups in {cohort}: {model_name(model)}",
             subtitle=f"{endpoint_name(results)}, {KINDS[kind]}",
             caption="Kaplan-Meier curves with 95% bands; ticks are censored patients. High risk "
-            f"is a score above the training median. {_SOURCES[kind]} The hazard ratio is not "
+            f"is a score above the training median. {source} The hazard ratio is not "
             "adjusted, and the curves are uncertain where few remain at risk.",
         )
 

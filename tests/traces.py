@@ -5,12 +5,15 @@ import base64
 import duckdb
 import polars as pl
 
+from hpc_assets.lake.files import digest
+
 
 def marks_of(study, patient):
     """Their id, and the hashes, pack keys and a piece of each JPEG of their slides."""
     slides = study.sql("SELECT slide_id, sha256 FROM slides WHERE patient_id = ?", patient)
     marks = {patient.encode(), *(text.encode() for slide in slides for text in slide)}
-    for slide_id, _ in slides:
+    for slide_id, sha256 in slides:
+        marks.add(digest(sha256).encode())
         for table in ("slide_tiling", "subtype_tiling"):
             for (pack,) in study.sql(f"SELECT pack FROM {table} WHERE slide_id = ?", slide_id):
                 stem = study.folder / "lake/pixels" / pack[:2] / pack

@@ -14,10 +14,11 @@ from hpc_assets.lake.releases import all_releases
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import Withdrawal, read_register
 from hpc_assets.pipeline.withdrawal import erasing
+from hpc_assets.pipeline.withdrawal.evidence import gather_evidence
 from hpc_assets.pipeline.withdrawal.subject import (
     Subject,
     find_subject,
-    gather_evidence,
+    find_withdrawn,
     why_unknown,
 )
 from hpc_assets.pipeline.withdrawal.user_files import files_holding
@@ -42,13 +43,15 @@ def withdraw_patient(
         subject = find_subject(evidence, patient, cohorts)
         ids = subject.patients if subject else [(c, patient) for c in cohorts or study.cohorts]
         entries = [register.entry_of(*id_) for id_ in ids]
-        files = files_holding(study, evidence, subject) if subject else []
         if (all(entries) or not subject) and (entry := next(filter(None, entries), None)):
-            _print_withdrawn(lake, patient, entry, files)
+            subject = find_withdrawn(evidence, register.model_copy(update={"entries": (entry,)}))
+            _print_withdrawn(lake, patient, entry, files_holding(study, evidence, subject))
             return
         if subject is None:
             raise StudyError(why_unknown(evidence, patient, cohorts))
 
+        files = files_holding(study, evidence, subject)
+        erasing.name_the_release(lake, study)
         trained = erasing.trained_on(lake, study, subject.added_to(register))
         register = subject.added_to(register, trained)
         _print_plan(subject, erasing.rows_of(lake, study, register).values())

@@ -27,6 +27,13 @@ from hpc_assets.study.model import Study
 _TRAINED_ON = {"training_set", "training_arms", "subtype_training_set"}
 
 
+def name_the_release(lake: Lake, study: Study) -> None:
+    """A lake of an earlier version has scores but no release, until it is next published."""
+    if published(lake).commits and not published(lake).release:
+        graph = graph_of(study)
+        publish(graph.open_lake(), graph)
+
+
 def rows_of(lake: Lake, study: Study, register: Register) -> Counter[str]:
     """By table, in each partition's latest commit."""
     heads = retention.all_heads(lake).values()
@@ -91,10 +98,7 @@ def _holding(study: Study, release: str | None) -> Graph:
 
 
 def _served_release(lake: Lake, study: Study) -> str | None:
-    """A lake of an earlier version gets it now, while all its training patients are there."""
-    if not published(lake).release:
-        graph = graph_of(study)
-        publish(graph.open_lake(), graph)
+    """It gains the summaries that this version adds, while its training patients are all there."""
     if not (name := published(lake).release):
         if any(
             commit.address.asset == "risk_scores" for commit in published(lake).commits.values()

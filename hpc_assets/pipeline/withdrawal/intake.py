@@ -85,7 +85,8 @@ def count_left_out(work: Work, files_read: int) -> list[Problem]:
     count = len(find_slides(work.study.cohorts[work.cohort].slides)) - files_read
     message = (
         f"Slide files with the id or the bytes of a withdrawn patient are left out: {count:,}. "
-        "Delete them or, if they are someone else's, give that patient another id."
+        "Repeating `hpc withdraw` lists them. Delete them or, if they are someone else's, give "
+        "that patient another id."
     )
     return [Problem(_SUBJECT, message)] if count else []
 

@@ -3,51 +3,16 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import filterfalse
 from pathlib import Path
-from typing import NamedTuple
 
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.spelling import listed, quoted
-from hpc_assets.lake.names import columns_of
-from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import Register, person
-from hpc_assets.pipeline.inputs.roster import cohort_clinical
-from hpc_assets.pipeline.withdrawal.intake import patients_by_file, slide_id_of
-from hpc_assets.progress import progress
-from hpc_assets.slides.files import content_hash, find_slides
-from hpc_assets.study.model import Study
-
-Id = tuple[str, str]
-"""A cohort, and a patient's or a slide's id in it."""
-
-_TABLES = (
-    *("slides", "patients", "outcomes", "covariates"),
-    *("training_set", "training_arms", "training_subtype_slides"),
-)
-
-
-class Seen(NamedTuple):
-    cohort: str
-    patient_id: str | None
-    slide_id: str | None = None
-    sha256: str | None = None
-
-
-@dataclass(frozen=True)
-class Evidence:
-    ever: set[Seen]
-    """In any version of the lake's tables, and in today's files."""
-    today: set[Id]
-    """In today's files, each as `person` gives them."""
-    clinical: set[Id]
-    files: dict[Path, Seen]
-
-    @property
-    def patients(self) -> set[Id]:
-        return {(seen.cohort, seen.patient_id) for seen in self.ever if seen.patient_id}
+from hpc_assets.pipeline.withdrawal.evidence import Evidence, Id
+from hpc_assets.pipeline.withdrawal.intake import slide_id_of
+from hpc_assets.slides.files import content_hash
 
 
 @dataclass(frozen=True)
@@ -61,29 +26,6 @@ class Subject:
     def added_to(self, register: Register, trained: Iterable[str] = ()) -> Register:
         found = (self.patients, self.namesakes, self.slides, self.contents)
         return register.adding(datetime.now(UTC), *found, trained)
-
-
-def gather_evidence(lake: Lake, study: Study) -> Evidence:
-    tables = [file for name in _TABLES for file in (lake.root / "tables" / name).glob("*.parquet")]
-    ever: set[Seen] = set()
-    for file in progress(tables, len(tables), "Reading every version of the input tables"):
-        ever.update(Seen(**row) for row in columns_of(file, Seen._fields).iter_rows(named=True))
-    files, clinical = {}, set()
-    for name, cohort in study.cohorts.items():
-        for path, patient in patients_by_file(cohort, find_slides(cohort.slides)).items():
-            files[path] = Seen(name, patient, slide_id_of(path))
-        if table := cohort_clinical(study, cohort):
-            clinical.update((name, patient) for patient in table.patients["patient_id"])
-    current = {*files.values(), *(Seen(*id_) for id_ in clinical)}
-    today = {(seen.cohort, person(seen.patient_id)) for seen in current if seen.patient_id}
-    owners = {(seen.cohort, seen.slide_id): seen.patient_id for seen in files.values()}
-
-    def is_reassigned(seen: Seen) -> bool:
-        """The manifest has since moved the slide from one of its patients to another."""
-        owner, former = owners.get((seen.cohort, seen.slide_id)), person(seen.patient_id or "")
-        return owner is not None and person(owner) != former and (seen.cohort, former) in today
-
-    return Evidence(current | set(filterfalse(is_reassigned, ever)), today, clinical, files)
 
 
 def find_subject(evidence: Evidence, patient: str, cohorts: Collection[str]) -> Subject | None:
@@ -103,10 +45,21 @@ def find_subject(evidence: Evidence, patient: str, cohorts: Collection[str]) -> 
         if seen[:2] in patients or (seen.cohort, seen.slide_id) in copies
     }
     files = [p for p, sha in hashes.items() if evidence.files[p][:2] in patients or sha in contents]
-    ids = {person(id_) for _, id_ in patients}
-    namesakes = {other for other in evidence.patients - patients if person(other[1]) in ids}
     contents |= {sha256 for path in files if (sha256 := hashes[path])}
-    return Subject(patients, namesakes, slides, contents, files)
+    return Subject(patients, _namesakes(evidence, patients), slides, contents, files)
+
+
+def find_withdrawn(evidence: Evidence, register: Register) -> Subject:
+    """Once the lake has forgotten them, by the record. Only files that it lacks are hashed."""
+    patients = {id_ for id_ in evidence.patients if register.has_patient(*id_)}
+    known = {(seen.cohort, seen.slide_id) for seen in evidence.ever if seen.sha256}
+    files = {
+        path: (seen.cohort, slide_id_of(path))
+        for path, seen in evidence.files.items()
+        if seen[:2] in patients
+        or ((seen.cohort, seen.slide_id) not in known and register.has_content(_hash(path)))
+    }
+    return Subject(patients, _namesakes(evidence, patients), set(files.values()), set(), [*files])
 
 
 def why_unknown(evidence: Evidence, patient: str, cohorts: Collection[str]) -> str:
@@ -149,6 +102,11 @@ def _with_aliases(evidence: Evidence, patients: set[Id]) -> tuple[set[Id], set[s
         if not ids:
             return patients, contents
         patients = patients | {(c, i) for c, i in evidence.patients if (c, person(i)) in ids}
+
+
+def _namesakes(evidence: Evidence, patients: set[Id]) -> set[Id]:
+    ids = {person(id_) for _, id_ in patients}
+    return {other for other in evidence.patients - patients if person(other[1]) in ids}
 
 
 def _refuse_namesakes(evidence: Evidence, patient: str, named: set[Id]) -> None:

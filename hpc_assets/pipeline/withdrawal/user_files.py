@@ -13,7 +13,8 @@ from hpc_assets.inputs.outlines.folder import match_outline_files
 from hpc_assets.inputs.rows import read_rows
 from hpc_assets.inputs.slide_names import slide_id_in
 from hpc_assets.lake.withdrawals import person
-from hpc_assets.pipeline.withdrawal.subject import Evidence, Subject
+from hpc_assets.pipeline.withdrawal.evidence import Evidence
+from hpc_assets.pipeline.withdrawal.subject import Subject
 from hpc_assets.study.model import Study, TableSource
 
 _MATRICES = ("expression", "immune")

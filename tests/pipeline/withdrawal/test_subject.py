@@ -6,7 +6,8 @@ import pytest
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import Register
-from hpc_assets.pipeline.withdrawal.subject import find_subject, gather_evidence
+from hpc_assets.pipeline.withdrawal.evidence import gather_evidence
+from hpc_assets.pipeline.withdrawal.subject import find_subject
 from hpc_assets.pipeline.withdrawal.user_files import files_holding
 from hpc_assets.slides.files import content_hash
 from hpc_assets.study.model import Study

@@ -11,6 +11,7 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import Snapshot
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline import opening
+from hpc_assets.report.figures import saving
 from hpc_assets.study.load import load_study
 from tests.traces import files_with, marks_of
 
@@ -24,7 +25,14 @@ def scores(study, but):
     return study.sql(f"SELECT {columns} FROM risk_scores WHERE patient_id != ? ORDER BY ALL", but)
 
 
-def test_no_byte_of_a_training_patient_is_left(whole_study, capsys):
+def data_for_picture(draw):
+    """Drawing would take most of the test's time, and a figure's data can be searched."""
+    frames = (each for each in (*draw.args, *draw.keywords.values()) if hasattr(each, "rows"))
+    return b"", str([frame.rows() for frame in frames]).encode()
+
+
+def test_no_byte_of_a_training_patient_is_left(whole_study, monkeypatch, capsys):
+    monkeypatch.setattr(saving, "as_png_and_svg", data_for_picture)
     study, root = whole_study, whole_study.folder / "lake"
     lake, graph = study.open()
     with open_instance(lake) as instance:
@@ -116,3 +124,6 @@ def test_it_outlasts_a_kill_a_renamed_file_and_going_back(study, monkeypatch, ca
     study.run()
     assert (files_with(root, marks), scores(study, "")) == ([], first)
     assert f"left out: {len(files)}." in study.problems("slides_are_usable")["withdrawn patients"]
+    capsys.readouterr()
+    withdraw(study, patient)
+    assert "new.svs" in capsys.readouterr().out

@@ -33,7 +33,9 @@ def batch_shifts(
     noise = 1 / len(counts) + 1 / reference.at(size, "patients").item()
     shifts = {}
     for name in MEASURES:
-        shifts[name] = raised = _raised(np.average([s.p[name] for s in slides], 0, weights), noise)
+        mean_p = float(np.average([slide.p[name] for slide in slides], 0, weights))
+        further = reference.at(size, "vote_noise").item() if name == "vote_share" else 0
+        shifts[name] = raised = _raised(mean_p, noise + further)
         if name in VECTOR_MEASURES:
             mean = np.average([slide.directions[name] for slide in slides], 0, weights)
             gap = float(((mean - reference.at(size, f"{name}_direction")) ** 2).sum())

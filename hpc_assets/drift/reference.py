@@ -24,6 +24,7 @@ from hpc_assets.drift.tails import upper_p
 FEWEST_PATIENTS = 8
 
 _PARTS = 20
+_LEAST_VARIANCE = 1e-12
 _LEAST_SHARE_OF_SLIDES = 0.75
 
 
@@ -64,12 +65,13 @@ def z_limit(level: float) -> float:
 
 
 def learn_reference(
-    samples: Sequence[Sample], patients: Sequence[str], hpc_count: int
+    samples: Sequence[Sample], patients: Sequence[str], hpc_count: int, vote_error: float = 0
 ) -> Reference:
     """It has no sizes if there are too few patients. Their names do not change it, but order does.
 
     A slide lies nearer to a centre that it helped to make than a new one would. So each is
     measured against the others, without a twentieth of the patients that includes its own.
+    `vote_error` is the variance of an error that all their vote shares have in common.
     """
     numbers = {patient: number for number, patient in enumerate(dict.fromkeys(patients))}
     if len(numbers) < FEWEST_PATIENTS:
@@ -90,6 +92,7 @@ def learn_reference(
         means = means_of([samples[row] for row in rows], size, hpc_count)
         found = learn_usual(means, colours)._asdict() | {"patients": np.array([count], float)}
         found |= _held_out(means, part[rows], colours_without)
+        found["vote_noise"] = np.array([vote_error / max(means.vote_share.var(), _LEAST_VARIANCE)])
         arrays |= {f"{size}/{name}": np.ascontiguousarray(each) for name, each in found.items()}
     return Reference(arrays)
 

@@ -4,6 +4,7 @@ from scipy.stats import mannwhitneyu
 
 from hpc_assets.drift.batches import batch_shifts, is_shifted
 from hpc_assets.drift.departures import MEASURES
+from hpc_assets.drift.optimism import without_optimism
 from hpc_assets.drift.reference import learn_reference
 from hpc_assets.drift.sample import Sample
 
@@ -95,6 +96,24 @@ def test_the_batch_test_agrees_with_scipys(reference):
     means = [sample.distance.mean() for sample in samples]
     expected = mannwhitneyu(means, reference.at(64, "distance"), alternative="greater")
     assert found.p == pytest.approx(expected.pvalue, rel=0.15)
+
+
+@pytest.mark.parametrize("share_in_atlas", [0.7, 1])
+def test_the_atlas_tiles_surer_votes_shift_no_batch(share_in_atlas):
+    rng = np.random.default_rng(9)
+    in_atlas = list(rng.random((100, 64)) < share_in_atlas)
+    samples = [slide(rng) for _ in in_atlas]
+    surer = [
+        s._replace(vote_share=s.vote_share + 0.03 * r)
+        for s, r in zip(samples, in_atlas, strict=True)
+    ]
+    corrected, error = without_optimism(surer, in_atlas)
+    unseen = [slide(rng) for _ in range(60)]
+    for reference, expected in (
+        (learn_reference(surer, range(100), HPCS), ["vote_share"]),
+        (learn_reference(corrected, range(100), HPCS, error), []),
+    ):
+        assert shifted(reference, list(map(reference.compare, unseen))) == expected
 
 
 def test_a_reference_needs_eight_patients_and_not_eight_slides():

@@ -3,18 +3,20 @@
 import polars as pl
 from safetensors.numpy import load, save
 
+from hpc_assets.drift.optimism import without_optimism
 from hpc_assets.drift.reference import FEWEST_PATIENTS, Reference, learn_reference
 from hpc_assets.errors import Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
+from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.drift.tiles import DRIFT_TILES, PLACING, VERSION, place_slides, read_sample
 from hpc_assets.pipeline.hpcs.artefact_filter import TRAINING_TILE_ARTEFACTS
-from hpc_assets.pipeline.hpcs.atlas import ATLAS
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES
 from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.images.tiles import TRAINING_TILING
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
-from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
+from hpc_assets.pipeline.models.cox import chosen_resolution
 
 _MOST_SLIDES = 2000
 _CHECK = "drift_has_a_reference"
@@ -53,20 +55,25 @@ def training_drift_tiles(work: Work) -> None:
 @Step(
     group="fit",
     writes=(DRIFT_REFERENCE,),
-    reads=(TRAINING_DRIFT_TILES, TRAINING_SET, ATLAS, CHOSEN_RESOLUTION),
+    reads=(TRAINING_DRIFT_TILES, *PLACING),
     only_fold="all",
     checks={_CHECK: f"At least {FEWEST_PATIENTS} training patients have clean tiles."},
+    version=2,
 )
 def drift_reference(work: Work) -> None:
     """What is usual among the training slides in stain, distance, vote share and composition."""
-    shards, samples, patients = work.shards(TRAINING_DRIFT_TILES), [], []
+    shards, samples, patients, in_atlas = work.shards(TRAINING_DRIFT_TILES), [], [], []
+    sampled = dict(work.read(ATLAS_TILES).group_by("slide_id").agg("tile_id").rows())
     pinned = work.read(TRAINING_SET).sort("sha256")
     for slide_id, patient_id in pinned.select("slide_id", "patient_id").rows():
         if slide_id in shards and len((sample := read_sample(shards[slide_id])).hpc):
             samples.append(sample)
             patients.append(patient_id)
+            ids = read_files([shards[slide_id]], "tile_id").to_series()
+            in_atlas.append(ids.is_in(sampled.get(slide_id, [])).to_numpy())
+    samples, vote_error = without_optimism(samples, in_atlas)
     hpc_count = work.read(ATLAS).filter(pl.col("resolution") == chosen_resolution(work)).height
-    reference = learn_reference(samples, patients, hpc_count)
+    reference = learn_reference(samples, patients, hpc_count, vote_error)
     rows = [
         (size, len(reference.at(size, "distance")), int(reference.at(size, "patients").item()))
         for size in reference.sizes

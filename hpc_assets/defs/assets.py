@@ -26,7 +26,7 @@ WALK_TAG = "hpc/walk"
 LINEAGE = "lineage"
 
 
-def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
+def as_asset(graph: Graph, step: Step, shared: Lake | None = None) -> dg.AssetsDefinition:
     study, (table, *other_tables) = graph.study, step.writes
     partitions = partitions_of(study, step)
     also = {"also_writes": ", ".join(other.name for other in other_tables)} if other_tables else {}
@@ -46,7 +46,7 @@ def as_asset(graph: Graph, step: Step) -> dg.AssetsDefinition:
     def asset(context: dg.AssetExecutionContext) -> dg.MaterializeResult:  # type: ignore[type-arg]
         refit = context.run.tags.get(REFIT_TAG) == "true"
         with reporting_to(context.log), one_cluster():
-            lake = graph.open_lake()
+            lake = shared or graph.open_lake()
             built = build(lake, graph, address_of(step, context), refit, context.run.run_id)
             # New slides show as pending at once. Otherwise a walk publishes after many steps.
             if WALK_TAG not in context.run.tags or (step.name == "slides" and built.is_new):

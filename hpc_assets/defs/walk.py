@@ -28,7 +28,8 @@ def walk(
     instance: dg.DagsterInstance, lake: Lake, graph: Graph, steps: Sequence[Step], refit: bool
 ) -> list[Address]:
     """Bring `steps` up to date. Returns the partitions that had to be computed."""
-    assets = [as_asset(graph, step) for step in graph.steps.values()]
+    lake = lake.for_one_run()
+    assets = [as_asset(graph, step, lake) for step in graph.steps.values()]
     computed: list[Address] = []
     has_pinned = False
 

@@ -157,7 +157,8 @@ def _views(
     release: str | None,
 ) -> Iterator[str]:
     def select(table: Table, commits: Mapping[str, Commit], fold: str | None = None) -> str:
-        query = select_files(table, lake.paths(_parts(table.name, commits, fold)))
+        parts = _parts(table.name, commits, fold)
+        query = select_files(table, [f"{lake.root}/{f}" for p in parts for f in p.files.values()])
         if RELEASE not in table.added:
             return query
         return (

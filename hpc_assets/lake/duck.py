@@ -1,6 +1,7 @@
 """DuckDB over the lake's files."""
 
 import glob
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -23,12 +24,12 @@ def quote(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def select_files(table: Table, paths: Sequence[Path]) -> str:
+def select_files(table: Table, paths: Sequence[Path | str]) -> str:
     nulls = ", ".join(f'NULL::{c.sql_type} AS "{c.name}"' for c in table.columns)
     if not paths:
         return f"SELECT {nulls} WHERE false"
     # An error for this table alone: the others stay readable, and no rows go missing silently.
-    if gone := next((path for path in paths if not path.exists()), None):
+    if gone := next((path for path in paths if not os.path.exists(path)), None):
         return f"SELECT {nulls} WHERE error({quote(f'{gone} is gone. `hpc run` restores it.')})"
     # DuckDB takes every path for a pattern, and a folder named `a=b` for a column.
     files = ", ".join(quote(glob.escape(str(path))) for path in paths)

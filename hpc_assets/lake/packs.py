@@ -21,7 +21,7 @@ class Pack:
     key: str
 
     def path(self, suffix: str) -> Path:
-        return self.lake_root / "pixels" / self.key[:2] / f"{self.key}.{suffix}"
+        return self.lake_root / f"pixels/{self.key[:2]}/{self.key}.{suffix}"
 
     def exists(self) -> bool:
         return self.path("jpegs").exists() and self.path("parquet").exists()

@@ -96,7 +96,8 @@ class Work:
         self.tables[table.name] = self.tables[table.name].model_copy(update={"named": files})
 
     def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
-        self.tables[table.name] = self.lake.gather(shards)
+        before = self.previous.tables.get(table.name) if self.previous else None
+        self.tables[table.name] = self.lake.gather(shards, before)
 
     def report(self, check: str, *problems: Problem) -> None:
         self.problems[check] += problems

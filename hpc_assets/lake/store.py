@@ -77,6 +77,7 @@ class Lake:
         self.root, self.held = root, held or {}
         self.catalog = root / "catalog.duckdb"
         self.unfinished_withdrawal = root / "withdrawing"
+        self._intact: dict[int, Commit] | None = None
         found = read_record(root / "lake.json", _Format)
         if found is None:
             write_atomically(root / "lake.json", json.dumps({"format_version": FORMAT_VERSION}))
@@ -85,6 +86,12 @@ class Lake:
                 f"The lake {root} has format {found.format_version}, and this version reads up "
                 f"to {FORMAT_VERSION}. Upgrade hpc-assets."
             )
+
+    def for_one_run(self) -> "Lake":
+        """It looks for each commit's files only once. Nothing deletes while a run has its turn."""
+        lake = Lake(self.root, self.held)
+        lake._intact = {}
+        return lake
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
@@ -171,11 +178,16 @@ class Lake:
 
     @staticmethod
     def shard_key(shard: Path) -> str:
-        return shard.parent.name
+        return shard.parts[-2]
 
-    def gather(self, shards: Mapping[str, Path]) -> Stored:
-        files = {slide: path.relative_to(self.root).as_posix() for slide, path in shards.items()}
-        rows = count_rows(list(shards.values())) if shards else 0
+    def gather(self, shards: Mapping[str, Path], before: Stored | None = None) -> Stored:
+        """Files that were counted for `before` are not opened again."""
+        root = f"{self.root}/"
+        files = {slide: path.as_posix().removeprefix(root) for slide, path in shards.items()}
+        rows, uncounted = 0, set(files.values())
+        if before and uncounted >= set(before.files.values()):
+            rows, uncounted = before.rows, uncounted - set(before.files.values())
+        rows += count_rows([self.root / file for file in uncounted]) if uncounted else 0
         return Stored(key=digest(files), rows=rows, files=dict(sorted(files.items())))
 
     def keep(self, content: bytes, suffix: str) -> Path:
@@ -196,7 +208,12 @@ class Lake:
         return read_files(paths) if paths else table.empty()
 
     def is_intact(self, commit: Commit) -> bool:
-        return not any(self.missing_files(commit))
+        if self._intact and id(commit) in self._intact:
+            return True
+        is_intact = not any(self.missing_files(commit))
+        if is_intact and self._intact is not None:
+            self._intact[id(commit)] = commit
+        return is_intact
 
     def missing_files(self, commit: Commit) -> Iterator[str]:
         root = str(self.root)

@@ -124,6 +124,16 @@ def test_an_unattended_run_trains_nothing_and_reads_no_old_tile_whatever_was_edi
         assert {row[-1] for row in new} == {"r1"}
     assert study.sql(f"SELECT count(*) FROM {HPC_SCORES} WHERE patient_id LIKE 'NEW%'") == [(2,)]
 
+    # These took the old patients' rows over, and must give what they would from scratch.
+    tables = ("hpc_compositions", "hpc_gallery", "subtype_gallery")
+    taken_over = [study.sql(f"FROM {table}") for table in tables]
+    for table in tables:
+        shutil.rmtree(study.folder / "lake/commits" / table)
+        for head in study.files(f"heads/{table}*"):
+            head.unlink()
+    assert study.run(unattended=True) == set(tables)
+    assert [study.sql(f"FROM {table}") for table in tables] == taken_over
+
 
 def test_many_slides_leaving_at_once_is_an_error_that_keeps_their_scores(study, finished_study):
     folder = study.folder / "trial/slides"

@@ -17,6 +17,7 @@ from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS, VOTE_VERSION, label
 from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+from hpc_assets.pipeline.unchanged import unchanged_rows
 
 HPC_COMPOSITIONS = Table(
     "hpc_compositions",
@@ -49,7 +50,14 @@ TRAINING_TILE_HPCS = TILE_HPCS.again("training_tile_hpcs", "The pinned tiles' HP
 )
 def hpc_compositions(work: Work) -> None:
     """Each patient's share of tiles in each HPC, and its centred log-ratio, computed in DuckDB."""
-    compositions = compose(work, work.paths(TILE_HPCS), work.paths(SLIDES))
+    version, files = hpc_compositions.version, work.only(TILE_HPCS).files
+    earlier, same = unchanged_rows(work, version, HPC_COMPOSITIONS, TILE_HPCS, ATLAS)
+    due = work.read(SLIDES).join(same, on=same.columns, how="anti")["slide_id"]
+    labels = [work.lake.root / files[slide_id] for slide_id in due if slide_id in files]
+    kept = earlier.join(same, on=same.columns, how="semi").drop("fold")
+    compositions = pl.concat(
+        [kept, compose(work, labels, work.paths(SLIDES))], how="diagonal_relaxed"
+    )
     with_slides = set(work.read(SLIDES)["patient_id"].drop_nulls())
     if work.only(ATLAS).rows:
         message = (

@@ -13,6 +13,7 @@ from hpc_assets.pipeline.hpcs.atlas import TILE_HPCS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
+from hpc_assets.pipeline.unchanged import slides_for_gallery, unchanged_rows
 from hpc_assets.progress import progress
 
 HPC_GALLERY = Table(
@@ -49,8 +50,9 @@ def hpc_gallery(work: Work) -> None:
 
 def _patients(work: Work) -> Iterator[pl.DataFrame]:
     shards, resolution = work.shards(TILE_HPCS), chosen_resolution(work)
+    earlier = unchanged_rows(work, hpc_gallery.version, HPC_GALLERY, TILE_HPCS, CHOSEN_RESOLUTION)
     patients = (
-        work.read(SLIDES)
+        slides_for_gallery(work.read(SLIDES), *earlier)
         .select("slide_id", "patient_id")
         .join(work.read(SLIDE_TILING).select("slide_id", "pack"), on="slide_id")
         .filter(pl.col("slide_id").is_in(list(shards)))

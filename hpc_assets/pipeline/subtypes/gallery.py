@@ -28,6 +28,7 @@ from hpc_assets.pipeline.subtypes.tables import (
     SUBTYPE_SLIDES,
     SUBTYPE_TILES,
 )
+from hpc_assets.pipeline.unchanged import slides_for_gallery, unchanged_rows
 from hpc_assets.progress import progress
 from hpc_assets.subtypes.pictures import ZERO_LEVEL, as_levels, as_text
 from hpc_assets.subtypes.top_tiles import best_of_cohort, best_of_slide
@@ -85,6 +86,8 @@ SUBTYPE_ATTRIBUTIONS = Table(
 def subtype_gallery(work: Work) -> None:
     """Each class's most confident tiles, with pixel-level attribution. Only new ones are done."""
     slides = work.read(SUBTYPE_SLIDES).join(work.read(SLIDES).select(*_SLIDE, "mpp"), _SLIDE)
+    earlier = unchanged_rows(work, _VERSION, SUBTYPE_GALLERY, SUBTYPE_TILES)
+    slides = slides_for_gallery(slides, *earlier)
     ensembles, shards = Ensembles(work), tile_shards(work)
     galleries, attributions = [], []
     for cohort in slides.partition_by("cohort"):

@@ -9,7 +9,7 @@ from hpc_assets.errors import Problem
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
-from hpc_assets.lake.store import count_rows, read_files
+from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.atlas import TILE_HPCS
 from hpc_assets.pipeline.images.tiles import TILES
@@ -72,17 +72,24 @@ def subtype_hpcs(work: Work) -> None:
     """The HPCs that make up each subtype, by the area that their tiles have in common."""
     shards = _slide_amounts(work)
     work.write_shards(SLIDE_SUBTYPE_HPCS, shards)
+    amounts = work.lake.read(SLIDE_SUBTYPE_HPCS, [work.tables[SLIDE_SUBTYPE_HPCS.name]])
+    for slide_id in sorted(set(_slides(work)) - set(amounts["slide_id"])):
+        work.report("subtype_tiles_have_hpcs", Problem(slide_id, _NO_OVERLAP))
     if not shards:
         work.write_parts(SUBTYPE_HPCS, [])
         return
     from hpc_assets.subtypes.makeup import makeup
 
-    shares = makeup(read_files(list(shards.values()), "subtype", "hpc", "amount"))
+    shares = makeup(amounts.select("subtype", "hpc", "amount"))
     work.write(SUBTYPE_HPCS, shares.with_columns(resolution=chosen_resolution(work)))
 
 
+def _slides(work: Work) -> pl.Series:
+    return work.read(SUBTYPE_SLIDES).filter(pl.col("role") != "shared")["slide_id"]
+
+
 def _slide_amounts(work: Work) -> dict[str, Path]:
-    slides = work.read(SUBTYPE_SLIDES).filter(pl.col("role") != "shared")["slide_id"]
+    slides = _slides(work)
     if slides.is_empty():
         return {}
     sources = [work.shards(table) for table in (SUBTYPE_TILES, TILES, TILE_HPCS)]
@@ -96,8 +103,6 @@ def _slide_amounts(work: Work) -> dict[str, Path]:
                 {"cohort": work.cohort, "fold": work.fold, "slide_id": slide_id},
                 partial(_amounts, resolution, *files),
             )
-        if slide_id not in shards or not count_rows([shards[slide_id]]):
-            work.report("subtype_tiles_have_hpcs", Problem(slide_id, _NO_OVERLAP))
     return shards
 
 

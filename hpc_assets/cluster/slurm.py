@@ -27,17 +27,17 @@ def start_slurm(
     folder.mkdir(parents=True, exist_ok=True)
     refusals: list[Exception] = []
 
-    class Job(SLURMJob):  # type: ignore[misc]
+    class Job(SLURMJob):
         async def start(self) -> None:
             try:
-                await super().start()
+                await super().start()  # type: ignore[no-untyped-call]
             except (OSError, RuntimeError, ValueError) as error:
                 # Dask would only log it, and wait for the job.
                 refusals.append(error)
                 self.status = Status.running
 
         async def close(self) -> None:
-            await super().close()
+            await super().close()  # type: ignore[no-untyped-call]
             self.status = Status.closed  # Dask asserts it, and dask-jobqueue never sets it.
 
     try:
@@ -45,7 +45,7 @@ def start_slurm(
             **settings.model_dump(
                 mode="json", exclude={"jobs", "log_directory"}, exclude_none=True
             ),
-            job_cls=Job,
+            job_cls=Job,  # type: ignore[arg-type]
             job_name="hpc-assets",
             # Dask replaces an ended job only if the job was one process.
             processes=1,
@@ -70,7 +70,8 @@ def start_slurm(
 
 def _own_keys(private_folder: Path) -> Security:
     """Without TLS, anyone on the cluster's network could run code as this user."""
-    made, files = Security.temporary().get_tls_config_for_role("worker"), {}
+    made = Security.temporary().get_tls_config_for_role("worker")
+    files: dict[str, str] = {}
     for kind in ("key", "cert"):
         (path := private_folder / kind).write_text(made[kind])
         files |= {f"tls_{role}_{kind}": str(path) for role in ("client", "scheduler", "worker")}

@@ -29,7 +29,7 @@ class Team:
             torch.set_num_threads(max(1, torch.get_num_threads() // self.size))
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=distributed.FileStore(str(meeting_place), self.size),
+            init_method=f"file://{meeting_place}",
             rank=self.rank,
             world_size=self.size,
         )
@@ -48,7 +48,7 @@ class Team:
             return rows
         own = self.share(count)
         padded = functional.pad(rows, (0, 0, own.start, count - own.stop))
-        whole: Tensor = _Sum.apply(padded)  # type: ignore[no-untyped-call]
+        whole: Tensor = _Sum.apply(padded)
         return whole
 
     def averaging(self, network: nn.Module, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -42,12 +42,14 @@ def test_two_processes_resume_a_stopped_training(study, monkeypatch, caplog):
     study.change(encoder={"max_steps": 4, "batch_size": 8}, compute={"checkpoint_seconds": 0})
     alone = []
 
-    def stop_after_3(losses, *_):
-        alone.extend(next(losses) for _ in range(3))
+    def lose_the_third_step(losses, *_):
+        alone.extend(next(losses) for _ in range(2))
+        patch.setattr(training, "write_atomically", lambda *_: None)
+        alone.append(next(losses))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(training, "progress", stop_after_3)
+        patch.setattr(training, "progress", lose_the_third_step)
         with pytest.raises(KeyboardInterrupt):
             study.run("encoder")
     study.change(compute={"training_processes": 2})

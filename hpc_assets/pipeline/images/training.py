@@ -44,10 +44,10 @@ class _Training:
         saved_at = time.monotonic()
         for loss in loop.train(self.tiles.batches(loop.own_batches())):
             if loop.team.rank == 0:
-                yield loss
                 if time.monotonic() - saved_at >= self.checkpoint_seconds:
                     self.save(loop)
                     saved_at = time.monotonic()
+                yield loss
 
     def save(self, loop: "Loop") -> None:
         from safetensors.torch import save

@@ -56,7 +56,7 @@ def reasons(stage: Stage, graph: Graph, plan: Plan) -> dict[Address, list[str]]:
     @cache
     def changed_earlier(source: str) -> list[str]:
         """`hpc check`, or a run that was stopped, has committed an input already."""
-        found = []
+        found: list[str] = []
         before, after = served.get(source), plan[by_name[source]].commit
         for table in graph.steps[by_name[source].asset].writes:
             if before and after and table.name in _INPUTS and stage.is_intact(before):

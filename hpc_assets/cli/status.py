@@ -15,10 +15,12 @@ from hpc_assets.errors import StudyError
 from hpc_assets.inputs.spelling import listed
 from hpc_assets.lake.catalog import published
 from hpc_assets.lake.causes import RowChanges
+from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.plan import Plan, Verdict, plan_run, without_warnings
 from hpc_assets.lake.rehearsal import Stage, staged
 from hpc_assets.lake.releases import all_releases
+from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.pipeline.inputs.moves import moves_since
 from hpc_assets.study.left_out import left_out
 from hpc_assets.study.model import Study
@@ -32,6 +34,8 @@ class ReleaseStatus:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     training_data: dict[str, RowChanges] | None = None
     """What has moved since the held release, or else the served one. None if it is not known."""
+    withdrawals: int = 0
+    """Of patients that it was trained on. Their rows have left its pins, so they show no move."""
     error: str | None = None
 
 
@@ -81,7 +85,7 @@ def _is_running(stage: Stage) -> bool:
 def _is_waiting(stage: Stage, graph: Graph) -> bool:
     served = published(stage).commits
     heads = filter(None, map(stage.head, graph.all_addresses()))
-    return any(served.get(str(head.address)) != head for head in heads)
+    return bool(served) and any(served.get(str(head.address)) != head for head in heads)
 
 
 def _release_status(stage: Stage, study: Study, graph: Graph) -> ReleaseStatus:
@@ -92,6 +96,7 @@ def _release_status(stage: Stage, study: Study, graph: Graph) -> ReleaseStatus:
             name: {"release": pinned, "study": own}
             for name, (pinned, own) in differences(study, release.settings).items()
         }
+        status.withdrawals = sum(release.name in e.trained for e in read_register(stage).entries)
         if release.bundle:
             return status
         try:
@@ -105,7 +110,7 @@ def _release_status(stage: Stage, study: Study, graph: Graph) -> ReleaseStatus:
     return status
 
 
-def _stale(plan: Plan, why: dict[Any, list[str]]) -> Iterator[dict[str, object]]:
+def _stale(plan: Plan, why: dict[Address, list[str]]) -> Iterator[dict[str, object]]:
     for address, texts in why.items():
         causes = plan[address].causes
         yield address._asdict() | {
@@ -153,8 +158,10 @@ def _release_lines(status: ReleaseStatus) -> Iterator[str]:
         yield from (f"  {kind}: {changes}" for kind, changes in status.training_data.items())
     elif status.training_data is None:
         yield "It comes from a bundle, so its training data are not in this study."
-    else:
+    elif not status.withdrawals:
         yield f"The training data have not moved since {name}."
+    if status.withdrawals:
+        yield f"Patients that {name} was trained on, and who have withdrawn: {status.withdrawals}."
     if status.settings:
         effect = "The release's apply" if status.held else "`hpc run` applies them"
         yield f"Settings in study.yaml differ from those of {name}. {effect}:"

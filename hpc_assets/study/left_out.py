@@ -35,8 +35,8 @@ def left_out(study: Study) -> Iterator[LeftOut]:
     if study.gene_sets is None and any(cohort.expression for cohort in study.cohorts.values()):
         yield LeftOut("GSEA", "gene_sets")
     if discovery and not study.subtype_plans:
-        models = ("subtype_model", "subtype_forest")
-        yield LeftOut("Subtypes", f"cohorts.{study.discovery}.subtypes", models)
+        classifiers = ("subtype_model", "subtype_forest")
+        yield LeftOut("Subtypes", f"cohorts.{study.discovery}.subtypes", classifiers)
     subtyped = [name for name, plan in study.subtype_plans.items() if plan.has_region]
     without_region = [name for name in study.subtype_plans if name not in subtyped]
     yield from lacking("Subtypes", "annotations", without_region)

@@ -1,6 +1,7 @@
 """`hpc status` and `hpc run --dry-run`, on the whole graph."""
 
 import json
+from datetime import datetime
 
 import polars as pl
 import pytest
@@ -12,6 +13,7 @@ from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.plan import Verdict, plan_run
 from hpc_assets.lake.rehearsal import staged
+from hpc_assets.lake.withdrawals import Register, save_register
 from hpc_assets.pipeline.opening import graph_of
 from hpc_assets.study.load import load_study
 from tests.plans import contents, run_as_planned, with_verdict
@@ -66,6 +68,7 @@ def test_a_finished_study_has_nothing_to_do(finished_study, status):
         "held": None,
         "settings": {},
         "training_data": {},
+        "withdrawals": 0,
         "error": None,
     }
     needs = {analysis["needs"] for analysis in found["left_out"]}
@@ -110,13 +113,16 @@ def test_a_week_of_changes_is_foreseen(study, status, dry_run):
     # The new slides are named also once `hpc check` has committed them.
     study.run("slides")
     study.change(release="r1", survival={"min_tiles": 5})
-    with study.open()[0].lock("walk"):
+    lake, _ = study.open()
+    save_register(lake, Register().adding(datetime.now(), [("hospital", "X")], [], [], [], ["r1"]))
+    with lake.lock("walk"):
         found = status(study)
     changes = {"new": 1, "changed": 1, "removed": 1}
     assert found["is_running"]
     assert found["is_catalog_waiting"]
     assert found["cohorts"][0]["since_served"] == changes
     assert found["cohorts"][0]["by_status"]["pending"] == 2
+    assert found["release"]["withdrawals"] == 1
     assert found["release"]["training_data"]["slides"] == changes
     assert found["release"]["settings"] == {"survival.min_tiles": {"release": 9, "study": 5}}
     (tiles,) = (each for each in found["stale"] if each["asset"] == "tiles")

@@ -113,7 +113,7 @@ def _names(lake: Lake, graph: Graph, since: float, dropped: Collection[str]) -> 
     needed, superseded = Names(lake.root), Names(lake.root)
     cohorts = (None, *graph.study.cohorts)
     heads = {p: c for p, c in retention.all_heads(lake).items() if c.address.cohort in cohorts}
-    current = [*heads.values(), *published(lake).commits.values()]
+    current = [*heads.values(), *lake.held.values(), *published(lake).commits.values()]
     for commit in current:
         needed.add(commit, must_be_whole=True)
 

@@ -1,6 +1,7 @@
 """Whether the subtype models' features still show which cohort a tile is from."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -70,16 +71,19 @@ def cohort_separation(work: Work) -> None:
     discovery = work.read(SUBTYPE_TRAINING_SET).filter(cohort=study.discovery)
     discovery = discovery.join(work.read(FOLDS), on="patient_id")
     variants = trained_variants(work) if work.cohort != study.discovery and unseen.height else []
+    used: list[Path] = []
     models = [(variant, fold) for variant in variants for fold in study.fold_names[:-1]]
     for variant, fold in progress(models, len(models), "Probing features"):
         own = _few(discovery.filter(tile_mpp=variant.mpp, fold=fold))
         slides = own.vstack(_few(others.filter(tile_mpp=variant.mpp)))
         auc = None
         if own.height:
-            features, slide = _features(work, ensembles, variant.name, fold, slides)
+            features, slide, shards = _features(work, ensembles, variant.name, fold, slides)
+            used += shards
             auc = separation(features, slide >= own.height, slide)
         rows.append((work.cohort, variant.name, fold, auc))
     work.write(COHORT_SEPARATION, COHORT_SEPARATION.from_rows(rows))
+    work.name_files(COHORT_SEPARATION, used)
 
 
 def _few(slides: pl.DataFrame) -> pl.DataFrame:
@@ -90,7 +94,7 @@ def _few(slides: pl.DataFrame) -> pl.DataFrame:
 
 def _features(
     work: Work, ensembles: Ensembles, variant: str, fold: str, slides: pl.DataFrame
-) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+) -> tuple[NDArray[np.float32], NDArray[np.int64], list[Path]]:
     """Of random tiles, each with the row of its slide. A slide is read once for each model."""
     recipe = digest(_VERSION, ensembles.key(variant, fold), work.study.seed)
 
@@ -111,4 +115,5 @@ def _features(
     ]
     found = read_files(shards, "features").to_series()
     counts = slides["n_tiles"].clip(upper_bound=TILES_EACH)
-    return found.explode().to_numpy().reshape(len(found), -1), np.arange(len(shards)).repeat(counts)
+    vectors = found.explode().to_numpy().reshape(len(found), -1)
+    return vectors, np.arange(len(shards)).repeat(counts), shards

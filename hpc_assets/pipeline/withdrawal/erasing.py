@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake import retention
@@ -66,7 +67,9 @@ def erase(lake: Lake, study: Study) -> list[Unused]:
     register, name = read_register(lake), lake.unfinished_withdrawal.read_text()
     for file in (lake.catalog, lake.root / f"{lake.catalog.name}.wal"):
         file.unlink(missing_ok=True)
-    shutil.rmtree(lake.root / "report", ignore_errors=True)
+    # A cluster's logs name the slides that its workers read.
+    for folder in filter(Path.exists, (lake.root / "report", lake.root / "slurm")):
+        shutil.rmtree(folder)
     _redact_releases(lake, study, register)
     _redact_heads(lake, study, register)
 
@@ -122,8 +125,8 @@ def _served_release(lake: Lake, study: Study) -> str | None:
 
 
 def _discovery(study: Study, commits: Collection[Commit]) -> str:
-    pins = (commit for commit in commits if commit.address.asset == "training_set")
-    return next((str(pin.settings["discovery"]) for pin in pins), study.discovery)
+    pins = (commit.settings for commit in commits if commit.address.asset == "training_set")
+    return str(next(pins, {}).get("discovery", study.discovery))
 
 
 def _redact_releases(lake: Lake, study: Study, register: Register) -> None:

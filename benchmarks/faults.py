@@ -1,4 +1,4 @@
-"""Kills `hpc run` at random moments, fills its disk, and checks what is left.
+"""Kills `hpc run` at random moments, fills its disk, runs it twice at once, and checks the lake.
 
     python -m benchmarks.faults FOLDER --kills 50 --small-disk FOLDER_ON_A_SMALL_DISK
 
@@ -18,12 +18,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import duckdb
 import yaml
 
-from benchmarks.catalog_checks import assert_consistent, contents
+from benchmarks.catalog_checks import assert_consistent, contents, contents_of
 from hpc_assets.demo.study import write_demo
 
 _LARGEST_SMALL_DISK = 2**30
+_SHARES_OF_KILLS = {"first run": 2, "new slides": 5, "refit": 3}
 _TINY = {
     "encoder": {"max_steps": 20, "batch_size": 32, "dimensions": 16},
     "atlas": {"tiles": 200, "neighbours": 8, "resolutions": [1.0]},
@@ -126,6 +128,24 @@ def fill_disk(scenario: Scenario, rng: random.Random) -> str:
     return f"{room // 1024} kB left: '{log.splitlines()[-1][:90]}'; {scenario.recover()}"
 
 
+def crowd(scenario: Scenario, rng: random.Random) -> str:
+    """Two runs at once, while an analyst has the catalog open, and for writing at that."""
+    scenario.reset()
+    looks = 0
+    with duckdb.connect(scenario.lake / "catalog.duckdb") as db:
+        with scenario.launch() as first, scenario.launch() as second:
+            while not looks or first.poll() is None or second.poll() is None:
+                assert contents_of(db) == scenario.before, "An open connection saw a change."
+                looks += 1
+                time.sleep(scenario.seconds / 5)
+            for run in (first, second):
+                _, log = run.communicate()
+                assert run.returncode == 0, log
+        assert contents_of(db) == scenario.before, "An open connection saw a change."
+    assert contents(scenario.lake) == scenario.after, "Two runs gave other tables than one."
+    return f"two runs at once, and {looks + 1} looks through one open connection"
+
+
 def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
     """Returns study.yaml, and slides that are hidden until they arrive."""
     study = write_demo(folder, patients=16, grid=4)
@@ -135,18 +155,20 @@ def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
     return study, [slide.rename(slide.with_name(f".{slide.name}")) for slide in late]
 
 
-def main(folder: Path, kills: int, small_disk: Path | None, seed: int) -> None:
+def main(folder: Path, kills: int, small_disk: Path | None, seed: int, is_short: bool) -> None:
     rng = random.Random(seed)
     study, late = write_study(folder / "study", (small_disk or folder) / "lake")
-    shares = {"first run": 0.2, "new slides": 0.5, "refit": 0.3}
+    shares = {"first run": 0, "new slides": 1} if is_short else _SHARES_OF_KILLS
     plan = rng.choices(list(shares), list(shares.values()), k=kills)
-    for name in shares:
+    for name, share in shares.items():
         for slide in late if name == "new slides" else ():
             slide.rename(slide.with_name(slide.name[1:]))
-        scenario = Scenario(study, ["--refit"] * (name == "refit"), folder / name)
+        options = ["--refit"] * (name == "refit") + ["--select", "risk_scores"] * is_short
+        scenario = Scenario(study, options, folder / name)
         scenario.rehearse()
         print(f"{name}: {scenario.seconds:.0f} s undisturbed, {len(scenario.after)} tables")
-        for fault in [kill] * plan.count(name) + [fill_disk] * bool(small_disk):
+        faults = [kill] * plan.count(name) + [fill_disk] * bool(small_disk and share)
+        for fault in faults + [crowd] * bool(scenario.before):
             print(f"  {fault(scenario, rng)}", flush=True)
     print(f"All {kills} kills passed" + (", and so did the full disks." if small_disk else "."))
 
@@ -157,6 +179,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--small-disk", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--short", action="store_true", help="Only new slides, up to their scores.")
     given = parser.parse_args()
     disk = given.small_disk and given.small_disk.absolute()
-    main(given.folder.absolute(), given.kills, disk, given.seed)
+    main(given.folder.absolute(), given.kills, disk, given.seed, given.short)

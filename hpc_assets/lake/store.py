@@ -61,6 +61,7 @@ def read_manifest(path: Path, kind: type[Record]) -> Record | None:
     except FileNotFoundError:
         return None
     stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
+    record: Record | None
     known, record = _parsed.get(path, (None, None))
     if known != stamp:
         _parsed[path] = stamp, (record := read_record(path, kind))

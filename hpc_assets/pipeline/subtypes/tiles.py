@@ -50,6 +50,7 @@ def subtype_tiling(work: Work) -> None:
     work.report("slides_have_subtype_tiles", *unmet_subtyping(work.study, work.cohort))
     scales = [variant.mpp for variant in trained_variants(work)]
     if not (scales and is_subtyped(work)):
+        _report_unfitted(work)
         work.write_parts(t.SUBTYPE_TILING, [])
         return
     outlines = work.read(OUTLINES).select("slide_id", "outline", "reason")
@@ -63,6 +64,17 @@ def subtype_tiling(work: Work) -> None:
         message = f"Not subtyped at {scale:g} um/px. {reason}"
         work.report("slides_have_subtype_tiles", Problem(slide_id, message))
     work.write(t.SUBTYPE_TILING, tiling)
+
+
+def _report_unfitted(work: Work) -> None:
+    """Without a hold, the fit chain either gives the cohort a model or says why not."""
+    plan = work.study.subtype_plans.get(work.cohort)
+    if work.lake.held and not work.study.bundle and plan and plan.has_region:
+        message = (
+            "It is not subtyped, since the release has no model for its scale and region. "
+            "`hpc run`, without a `release` in study.yaml, fits one or says why it cannot."
+        )
+        work.report("slides_have_subtype_tiles", Problem(work.cohort, message))
 
 
 @Step(

@@ -117,7 +117,9 @@ def _print_remains(lake: Lake, trained: Sequence[str], files: Sequence[Path]) ->
             f"\n  hpc run --refit\n  hpc gc --keep-days 0 {drop}"
         )
     else:
-        print("\nNo kept release was trained on them.")
+        print("\nNo kept release of this study was trained on them.")
+    if bundled := [each.name for each in all_releases(lake) if each.bundle and each.commits]:
+        print(f"Bundles name no patient, so ask whoever fitted {', '.join(bundled)}.")
     if files:
         print("\nYour own files are never changed. These still hold them:")
         print("".join(f"  {printable(file)}\n" for file in files), end="")

@@ -59,10 +59,10 @@ class BundleSettings(BaseModel, frozen=True, extra="forbid"):
         return self.model_dump(mode="json", include=_CARRIED)
 
     def pinned(self) -> dict[str, Any]:
-        settings = self.carried() | {"discovery": BUNDLED}
+        settings = self.carried()
         # The ensembles' own weights replace the start, so none is to be fetched or looked for.
         settings["subtyping"]["weights"] = "random"
-        return settings
+        return settings | {"discovery": BUNDLED}
 
 
 def is_built_in(network: str) -> bool:

@@ -55,7 +55,7 @@ def differences(study: Study, pinned: dict[str, Any]) -> dict[str, tuple[Any, An
 
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         flat |= (
             flattened(value, f"{prefix}{name}.")

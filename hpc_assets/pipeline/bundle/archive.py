@@ -16,7 +16,9 @@ from hpc_assets.lake.files import atomic_file, digest
 from hpc_assets.study.bundle import BundleSettings
 from hpc_assets.study.model import RELEASE_NAME
 
-FORMAT, FORMAT_VERSION = "hpc-assets release", 1
+FORMAT = "hpc-assets release"
+FORMAT_VERSION = 1
+"""Raise this when a carried table, setting or model file changes its form."""
 MANIFEST = "manifest.json"
 MAX_MEMBERS = 2000
 MAX_BYTES = 32 * 2**30

@@ -55,7 +55,7 @@ def _rows(archive: Archive, table: Table, member: str) -> pl.DataFrame:
 def _model(archive: Archive, member: str) -> bytes:
     content = archive.read(member)
     try:
-        deserialize(content)
+        deserialize(content)  # type: ignore[no-untyped-call]
     except SafetensorError as error:
         raise archive.damaged(f"{member!r} is not safetensors") from error
     return content

@@ -67,7 +67,7 @@ def require_dask(compute: Compute) -> None:
     if compute.cluster and not all(map(find_spec, ("distributed", *needed))):
         raise StudyError(
             f"compute.cluster is '{compute.cluster}', which needs Dask. Install it with "
-            "`pip install 'hpc-assets[dask]'`, or remove that setting."
+            "`pip install '.[dask]'` in the hpc-assets checkout, or remove that setting."
         )
 
 

@@ -144,5 +144,5 @@ def test_dask_is_needed_only_when_there_is_work(study, monkeypatch):
         shutil.rmtree(study.folder / "lake/commits" / step)
     study.run("tile_hpcs")
     (study.folder / "trial/slides/SYN-T001-A.svs").touch()
-    with pytest.raises(StudyError, match=r"pip install 'hpc-assets\[dask\]'"):
+    with pytest.raises(StudyError, match=r"pip install '\.\[dask\]'"):
         study.run("slides")

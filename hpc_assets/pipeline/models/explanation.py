@@ -56,6 +56,7 @@ HPC_IMPORTANCE = Table(
     reads=(HPC_COMPOSITIONS, TRAINING_COMPOSITIONS, ARM_COMPOSITIONS, *HPC_MODEL_TABLES),
     only_fold="all",
     settings=("discovery",),
+    version=2,
 )
 def shap_values(work: Work) -> None:
     """SHAP values on the log hazard, against the mean of each model's training patients."""

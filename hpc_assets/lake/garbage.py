@@ -135,7 +135,7 @@ def _names(lake: Lake, graph: Graph, since: float, dropped: Collection[str]) -> 
 
 def _slide_file_names(needed: Names, graph: Graph, erasing: Register | None) -> set[str]:
     """Of the caches that no manifest has ever named, which stay for as long as their slide."""
-    names = set()
+    names: set[str] = set()
     for cohort, slide_id in needed.slides:
         if not (erasing and any(erasing.has_slide_id(c, slide_id) for c in graph.study.cohorts)):
             slide = {"cohort": cohort, "slide_id": slide_id}

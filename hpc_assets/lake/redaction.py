@@ -83,7 +83,9 @@ class Redaction:
 
     def _find_slides(self, tables: Iterable[tuple[Commit, Stored]]) -> set[tuple[str, str]]:
         """By patient or bytes where a table gives them, and otherwise by the slide's id."""
-        theirs, judged, listed = set(), set(), set()
+        theirs: set[tuple[str, str]] = set()
+        judged: set[tuple[str, str]] = set()
+        listed: set[tuple[str, str]] = set()
         for commit, stored in tables:
             if not self._has_rows(stored):
                 listed.update((self._cohort(commit), slide_id) for slide_id in stored.files)

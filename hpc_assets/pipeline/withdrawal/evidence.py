@@ -49,7 +49,8 @@ def gather_evidence(lake: Lake, study: Study) -> Evidence:
     ever: set[Seen] = set()
     for file in progress(tables, len(tables), "Reading every version of the input tables"):
         ever.update(Seen(**row) for row in columns_of(file, Seen._fields).iter_rows(named=True))
-    files, clinical = {}, set()
+    files = {}
+    clinical: set[Id] = set()
     for name, cohort in study.cohorts.items():
         for path, patient in patients_by_file(cohort, find_slides(cohort.slides)).items():
             files[path] = Seen(name, patient, slide_id_of(path))

@@ -43,10 +43,7 @@ def test_no_byte_of_a_training_patient_is_left(whole_study, monkeypatch, capsys)
     )
     marks, before = marks_of(study, patient), scores(study, patient)
     calls = "SELECT * FROM subtype_scores WHERE slide_id NOT LIKE ? ORDER BY ALL", f"{patient}%"
-    subtypes, models = (
-        study.sql(*calls),
-        study.files("models/[!e]*/*") | study.files("models/en*/*"),
-    )
+    subtypes, models = study.sql(*calls), study.files("models/*/*")
     places = {file.split("/")[0] for file in files_with(root, marks)}
     assert places >= {"tables", "pixels", "headers", "heads", "releases", "report", "dagster"}
     others = {
@@ -60,7 +57,8 @@ def test_no_byte_of_a_training_patient_is_left(whole_study, monkeypatch, capsys)
     said = capsys.readouterr().out
     assert files_with(root, marks) == []
     assert (scores(study, ""), study.sql(*calls)) == (before, subtypes)
-    assert study.files("models/[!e]*/*") | study.files("models/en*/*") == models
+    written = study.files("models/*/*").items() - models.items()
+    assert [path.parent.name for path, _ in written] == ["expression"]
     assert study.files("pixels/*/*") == others
     assert {path: path.stat().st_ctime_ns for path in users} == users
     assert "Releases trained on them: r1." in said

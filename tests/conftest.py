@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,8 @@ from filelock import FileLock
 from hypothesis import settings
 
 from hpc_assets.demo.study import write_demo
+from hpc_assets.lake.files import digest
+from hpc_assets.slides.files import stamp
 from tests.study_folder import StudyFolder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -63,7 +66,19 @@ def finish_study(folder):
 def study(finished_study, tmp_path):
     """Its runs leave out the report and the subtypes, which take longer than all the rest."""
     shutil.copytree(finished_study.folder, tmp_path / "study")
+    carry_hashes_over(finished_study.folder, tmp_path / "study")
     return StudyFolder(tmp_path / "study", has_report=False, has_subtypes=False)
+
+
+def carry_hashes_over(original, copy):
+    """Otherwise every test would start worker processes, to hash the same slides again."""
+    for slide in copy.glob("*/slides/*"):
+        old, new = (
+            copy / f"lake/headers/{digest(str(path))}.json"
+            for path in (original / slide.relative_to(copy), slide)
+        )
+        new.write_text(json.dumps(json.loads(old.read_text()) | {"stamp": stamp(slide)}))
+        old.unlink()
 
 
 @pytest.fixture

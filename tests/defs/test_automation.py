@@ -96,7 +96,6 @@ def test_an_unattended_run_waits_for_tables_and_leaves_a_slide_in_transit(study,
     arrivals.wait_for_tables(study.open()[1].study)
     assert 110 < daemon.ahead <= 180
 
-    study.run("slides")
     whole = (study.folder / "trial/slides/SYN-T001-A.svs").read_bytes()
     for name in ("SYN-T001-A", "new"):
         (study.folder / f"trial/slides/{name}.svs").write_bytes(whole[:-9])

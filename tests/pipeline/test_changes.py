@@ -39,7 +39,9 @@ def add_slide(study, cohort, name, patient):
     study.edit_table(f"{cohort}/manifest.csv", lambda table: pl.concat([table, row]))
 
 
-def test_a_copied_study_recomputes_nothing(study, finished_study):
+def test_a_moved_study_recomputes_nothing_and_reads_its_own_files(study, finished_study, tmp_path):
+    study.run("cohorts")
+    study = StudyFolder(study.folder.rename(tmp_path / "moved"), has_report=False)
     before = study.files("[tmp][aoi]*/**/*.*")
     assert study.run() == set()
     assert study.files("[tmp][aoi]*/**/*.*") == before

@@ -30,7 +30,7 @@ def without_optimism(
         weight = _PRIOR_SD**2 / (_PRIOR_SD**2 + error)
         optimism = weight * (inside.mean() - outside.mean())
     corrected = [
-        sample._replace(vote_share=sample.vote_share - np.float32(optimism) * rows)
+        sample._replace(vote_share=(sample.vote_share - optimism * rows).astype(np.float32))
         for sample, rows in zip(samples, in_atlas, strict=True)
     ]
     return corrected, float((1 - weight) * (_PRIOR_SD * is_inside.mean()) ** 2)

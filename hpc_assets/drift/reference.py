@@ -80,16 +80,18 @@ def learn_reference(
     part, tiles = patient % _PARTS, np.array([len(sample.hpc) for sample in samples])
     colours = hpc_colours(samples, hpc_count)
     colours_without = {
-        held: hpc_colours([samples[row] for row in np.flatnonzero(part != held)], hpc_count)
+        held: hpc_colours(
+            [samples[row] for row in np.flatnonzero(part != held).tolist()], hpc_count
+        )
         for held in np.unique(part)
     }
-    arrays = {}
+    arrays: dict[str, Floats] = {}
     for size in SIZES:
         rows = np.flatnonzero(tiles >= size)
         count = len(np.unique(patient[rows]))
         if len(rows) < _LEAST_SHARE_OF_SLIDES * len(samples) or count < FEWEST_PATIENTS:
             break
-        means = means_of([samples[row] for row in rows], size, hpc_count)
+        means = means_of([samples[row] for row in rows.tolist()], size, hpc_count)
         found = learn_usual(means, colours)._asdict() | {"patients": np.array([count], float)}
         found |= _held_out(means, part[rows], colours_without)
         found["vote_noise"] = np.array([vote_error / max(means.vote_share.var(), _LEAST_VARIANCE)])

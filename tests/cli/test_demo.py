@@ -16,6 +16,9 @@ def test_the_demo_recovers_its_planted_signal_and_a_second_run_computes_nothing(
         "multivariable_models_are_whole",
         "hpcs_are_stable",
         "subtype_survival_is_whole",
+        # The trial's sites stain differently.
+        "new_slides_are_usual",
+        "new_batch_is_usual",
     }
     assert "Synthetic data" in (tmp_path / "demo/lake/report/index.html").read_text()
 

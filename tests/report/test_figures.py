@@ -264,7 +264,7 @@ def test_drift_shows_the_latest_batches_of_unseen_slides(batches):
         "batch_drift": grid(cohort="a", batch=[batches], measure=["stain"], is_shifted=[True]),
     }
     texts, shown = assert_tidy(only("slide_drift", tables)), 250 * min(batches, 16)
-    assert f"Unusual: {shown:,} of {shown:,} slides that no model was fitted on" in texts
+    assert f"Unusual: {shown:,} of {shown:,} slides outside the training set" in texts
 
 
 def test_labels_stay_apart_at_100_hpcs():

@@ -53,6 +53,6 @@ def _profile(shard: Path, reference: Reference) -> list[object]:
     found = reference.compare(sample)
     return [
         found.size,
-        *(-_NORMAL.inv_cdf(found.p[name]) for name in MEASURES),
+        *(0 - _NORMAL.inv_cdf(found.p[name]) for name in MEASURES),
         *(found.directions[name].tolist() for name in VECTOR_MEASURES),
     ]

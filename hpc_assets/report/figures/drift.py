@@ -50,7 +50,7 @@ def drift_drawings(results: Results) -> Iterator[Drawing]:
             name=f"drift_{cohort}",
             title=f"Slides of {cohort} against the training slides",
             subtitle=f"Unusual: {slides['is_unusual'].sum():,} of "
-            f"{counted(slides.height, 'slide')} that no model was fitted on",
+            f"{counted(slides.height, 'slide')} outside the training set",
             caption=f"Each mark is a slide of the latest {MOST_BATCHES} batches; higher is more "
             "unusual. If they were like the training slides, half would lie above 0, and few "
             "above the dashed line. "

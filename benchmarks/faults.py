@@ -25,7 +25,7 @@ from benchmarks.catalog_checks import assert_consistent, contents, contents_of
 from hpc_assets.demo.study import write_demo
 
 _LARGEST_SMALL_DISK = 2**30
-_SHARES_OF_KILLS = {"first run": 2, "new slides": 5, "refit": 3}
+_SHARES_OF_KILLS = {"first run": 1, "new slides": 7, "refit": 2}
 _TINY = {
     "encoder": {"max_steps": 20, "batch_size": 32, "dimensions": 16},
     "atlas": {"tiles": 200, "neighbours": 8, "resolutions": [1.0]},
@@ -151,7 +151,7 @@ def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
     study = write_demo(folder, patients=16, grid=4)
     settings = yaml.safe_load(study.read_text()) | _TINY | {"lake": str(lake)}
     study.write_text(yaml.safe_dump(settings), encoding="utf-8")
-    late = folder.glob("*/slides/SYN-?01[56]-A.svs")
+    late = folder.glob("hospital/slides/SYN-H01[456]-A.svs")
     return study, [slide.rename(slide.with_name(f".{slide.name}")) for slide in late]
 
 

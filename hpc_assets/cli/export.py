@@ -31,9 +31,10 @@ def export(
 
 
 def _export_release(study: Path | None, out: Path, name: str | None) -> None:
-    from hpc_assets.lake.catalog import is_served, publish, published
+    from hpc_assets.lake.catalog import ensure_served, published
     from hpc_assets.lake.releases import find_release
     from hpc_assets.pipeline.bundle.exporting import Export
+    from hpc_assets.pipeline.opening import with_summaries
 
     if out.is_dir():
         raise StudyError(f"--out is the folder {out}. Name a file, such as {out / 'release.zip'}.")
@@ -42,13 +43,11 @@ def _export_release(study: Path | None, out: Path, name: str | None) -> None:
             f"{out} exists and is no bundle, so it is left as it is. Name another file."
         )
     lake, graph = opened(study)
-    # A lake of an earlier version has no release until it is published again.
-    if published(lake).commits and not is_served(lake, graph):
-        publish(lake, graph)
+    ensure_served(lake, graph)
     with lake.in_use():
         if not (name := name or published(lake).release):
             raise StudyError(f"The lake {lake.root} serves no release. `hpc run` makes one.")
-        release = find_release(lake, name)
+        release = with_summaries(graph.study, find_release(lake, name))
         bundle = Export(lake, graph.study, release)
         bundle.write(out)
         print(f"Wrote release {release.name} to {out} ({out.stat().st_size / 1e6:,.1f} MB).")

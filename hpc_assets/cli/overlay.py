@@ -9,7 +9,7 @@ import polars as pl
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.spelling import listed
-from hpc_assets.lake.catalog import is_served, publish, published
+from hpc_assets.lake.catalog import ensure_served, published
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.files import write_atomically
 from hpc_assets.lake.graph import Graph
@@ -30,8 +30,7 @@ class _Served:
     """The tables that `hpc sql` shows, which agree with each other even during a run."""
 
     def __init__(self, lake: Lake, graph: Graph) -> None:
-        if not is_served(lake, graph):
-            publish(lake, graph)
+        ensure_served(lake, graph)
         self._lake, self._graph, self._commits = lake, graph, published(lake).commits
 
     def read(self, table: Table) -> pl.DataFrame:

@@ -11,7 +11,7 @@ from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.plan import Plan, Verdict, plan_run
 from hpc_assets.lake.rehearsal import Stage, staged
-from hpc_assets.lake.releases import model_keys, release_with
+from hpc_assets.lake.releases import release_with
 from hpc_assets.lake.step import Step
 from hpc_assets.pipeline.inputs.pins import DRIFT
 from hpc_assets.study.left_out import left_out
@@ -75,8 +75,7 @@ def training_lines(stage: Stage, graph: Graph, plan: Plan) -> Iterator[str]:
     if possible:
         yield f"A run would train these only if what they read changes: {possible}."
     if certain or possible:
-        name = f", {graph.next_release}" if graph.next_release else ""
-        yield f"If a model comes out changed, the scores are served as a new release{name}."
+        yield "If a model comes out changed, the scores are served as a new release."
     elif any(each.verdict in (Verdict.fails, Verdict.blocked) for each in fits.values()):
         yield "Until the error is mended, it is not known whether a model would be trained."
     else:
@@ -87,7 +86,7 @@ def _release(stage: Stage, graph: Graph, plan: Plan) -> str:
     if len(plan) < len(graph.all_addresses()):
         return ""
     commits = {str(address): each.commit for address, each in plan.items() if each.commit}
-    release = graph.held or release_with(stage, graph, model_keys(graph, commits))
+    release = graph.held or release_with(stage, graph, commits)
     if release is None:
         return " The models in the lake would become a new release."
     if release.name == published(stage).release:

@@ -10,7 +10,7 @@ import duckdb
 from hpc_assets.bundled import SQL
 from hpc_assets.cli.formats import WRITERS
 from hpc_assets.errors import StudyError
-from hpc_assets.lake.catalog import is_served, publish, reading
+from hpc_assets.lake.catalog import ensure_served, reading
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 
@@ -44,10 +44,10 @@ def print_query(
 
 @contextmanager
 def catalog_of(lake: Lake, graph: Graph) -> Iterator[duckdb.DuckDBPyConnection]:
-    if not any(map(lake.head, graph.all_addresses())):
+    lake.refuse_during_withdrawal()
+    if not lake.has_commits():
         raise StudyError(f"The lake {lake.root} is empty. Run `hpc check` or `hpc run` first.")
-    if not is_served(lake, graph):
-        publish(lake, graph)
+    ensure_served(lake, graph)
     try:
         with reading(lake) as db:
             yield db

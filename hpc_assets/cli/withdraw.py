@@ -10,9 +10,11 @@ from hpc_assets.cli.gc import print_unused
 from hpc_assets.errors import StudyError
 from hpc_assets.folders import printable
 from hpc_assets.inputs.spelling import listed, quoted
+from hpc_assets.lake.catalog import ensure_served, published
 from hpc_assets.lake.releases import all_releases
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import Withdrawal, read_register
+from hpc_assets.pipeline.opening import graph_of
 from hpc_assets.pipeline.withdrawal import erasing
 from hpc_assets.pipeline.withdrawal.evidence import gather_evidence
 from hpc_assets.pipeline.withdrawal.subject import (
@@ -51,7 +53,8 @@ def withdraw_patient(
             raise StudyError(why_unknown(evidence, patient, cohorts))
 
         files = files_holding(study, evidence, subject)
-        erasing.name_the_release(lake, study)
+        if not published(lake).release:
+            ensure_served((graph := graph_of(study)).open_lake(), graph)
         trained = erasing.trained_on(lake, study, subject.added_to(register))
         register = subject.added_to(register, trained)
         _print_plan(subject, erasing.rows_of(lake, study, register).values())

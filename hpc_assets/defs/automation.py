@@ -6,7 +6,7 @@ from pathlib import Path
 import dagster as dg
 from pydantic import BaseModel
 
-from hpc_assets.defs.instance import fail_dead_runs
+from hpc_assets.defs.instance import fail_dead_runs, live_runs
 from hpc_assets.errors import StudyError
 from hpc_assets.pipeline.arrivals import PATIENCE_SECONDS, look
 from hpc_assets.pipeline.opening import NoReleaseError, open_study
@@ -14,11 +14,8 @@ from hpc_assets.study.model import Study
 
 APPLY = "apply"
 _RETRY_SECONDS = 3600
-_UNFINISHED = [
-    dg.DagsterRunStatus.QUEUED,
-    dg.DagsterRunStatus.STARTING,
-    dg.DagsterRunStatus.STARTED,
-]
+_SECONDS_TO_START = 600
+_NOT_YET_RUNNING = (dg.DagsterRunStatus.QUEUED, dg.DagsterRunStatus.STARTING)
 
 
 class _Cursor(BaseModel):
@@ -77,22 +74,36 @@ def _why_wait(instance: dg.DagsterInstance, path: Path, cursor: _Cursor) -> str 
     # Two looks that agree do not depend on the file server's clock.
     is_moving, cursor.seen = sighting.fingerprint != cursor.seen, sighting.fingerprint
     fail_dead_runs(instance, lake.root)
+    _fail_stillborn_run(instance, lake.root, now)
     if sighting.fingerprint == cursor.applied and not _is_retry_due(instance, now):
         cursor.waiting_since = None
         return "No slide or table has changed."
     cursor.waiting_since = cursor.waiting_since or now
     if (is_moving or sighting.copying) and now - cursor.waiting_since < PATIENCE_SECONDS:
         return f"Waiting for copies to finish: {', '.join(sighting.copying[:3]) or 'new files'}."
-    if lake.is_locked("walk") or instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED), limit=1):
+    if lake.is_locked("walk") or live_runs(lake.root) or _last_run(instance, *_NOT_YET_RUNNING):
         return "Files have changed. Waiting for another run to end."
     # Slides that are still being copied are left out, so another run has to follow.
     cursor.applied, cursor.waiting_since = "" if sighting.copying else sighting.fingerprint, None
     return None
 
 
+def _last_run(instance: dg.DagsterInstance, *statuses: dg.DagsterRunStatus) -> dg.RunRecord | None:
+    wanted = dg.RunsFilter(job_name=APPLY, statuses=statuses or None)
+    return next(iter(instance.get_run_records(wanted, limit=1)), None)
+
+
+def _fail_stillborn_run(instance: dg.DagsterInstance, lake_root: Path, now: float) -> None:
+    """One that was killed as it started has left no lock by which to tell."""
+    last = _last_run(instance, dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED)
+    is_late = last and now - last.update_timestamp.timestamp() >= _SECONDS_TO_START
+    if last and is_late and last.dagster_run.run_id not in live_runs(lake_root):
+        instance.report_run_failed(last.dagster_run, "The run's process never started.")
+
+
 def _is_retry_due(instance: dg.DagsterInstance, now: float) -> bool:
     """A full disk or a lost mount may mend without any file changing."""
-    return any(
-        record.dagster_run.is_failure and now - (record.end_time or 0) >= _RETRY_SECONDS
-        for record in instance.get_run_records(dg.RunsFilter(job_name=APPLY), limit=1)
+    last = _last_run(instance)
+    return bool(
+        last and last.dagster_run.is_failure and now - (last.end_time or 0) >= _RETRY_SECONDS
     )

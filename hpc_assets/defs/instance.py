@@ -44,6 +44,11 @@ def run_lock(lake_root: Path) -> dg.ResourceDefinition:
     return hold
 
 
+def live_runs(lake_root: Path) -> set[str]:
+    """The ids of this lake's runs that are in progress, once the dead ones have been failed."""
+    return {marker.stem for marker in (lake_root / "running").glob("*.run")}
+
+
 def fail_dead_runs(instance: dg.DagsterInstance, lake_root: Path) -> None:
     """A run killed outright would stay "in progress" for ever, and keep its place in the queue."""
     for marker in (lake_root / "running").glob("*.run"):

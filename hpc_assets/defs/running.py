@@ -12,12 +12,13 @@ from hpc_assets.cluster.connection import one_cluster
 from hpc_assets.defs.instance import fail_dead_runs, open_instance
 from hpc_assets.defs.walk import walk
 from hpc_assets.errors import StudyError
+from hpc_assets.lake.catalog import ensure_served, published
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.releases import check_new_name
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.arrivals import wait_for_tables
+from hpc_assets.pipeline.arrivals import wait_for_copies
 from hpc_assets.pipeline.opening import graph_of
 from hpc_assets.progress import log
 from hpc_assets.study.load import load_study, study_path
@@ -52,9 +53,13 @@ def bring_up_to_date(
         graph, steps = prepare(study, request)
         lake = graph.open_lake()
         if request.unattended:
-            wait_for_tables(graph.study)
+            wait_for_copies(graph.study)
+        # The models of a lake from before releases become one, before any can be replaced.
+        if not published(lake).release:
+            ensure_served(lake, graph)
         if request.name:
             check_new_name(lake, request.name)
+            graph.next_release = request.name
         if instance:
             fail_dead_runs(instance, lake.root)
             return Outcome(lake, graph, steps, walk(instance, lake, graph, steps, request.refit))
@@ -67,7 +72,6 @@ def prepare(study: Study, request: Request) -> tuple[Graph, list[Step]]:
         watch = study.watch.model_copy(update={"max_removed": sys.maxsize})
         study = study.model_copy(update={"watch": watch})
     graph = graph_of(study, request.unattended)
-    graph.next_release = request.name
     steps = graph.with_upstream(request.select or graph.steps)
     if graph.held and (request.refit or request.name):
         raise StudyError(

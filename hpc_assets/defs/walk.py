@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import dropwhile, groupby
 
 import dagster as dg
 
@@ -36,10 +36,11 @@ def walk(
     def bring_up(neighbours: Iterable[Step]) -> None:
         nonlocal has_pinned
         for addresses in zip(*map(graph.addresses, neighbours), strict=True):
-            if due := _due(instance, lake, graph, addresses, refit):
+            while due := _due(instance, lake, graph, addresses, refit):
                 names = _materialise(instance, lake, assets, due, refit)
                 computed.extend(address for address in due if address.asset in names)
                 has_pinned |= any(graph.steps[a.asset].runs_on_refit for a in due)
+                addresses = addresses[addresses.index(due[-1]) + 1 :]
 
     def bring_all_up() -> None:
         n_published, due_at = 0, time.monotonic() + _SECONDS_BETWEEN_CATALOGS
@@ -71,16 +72,28 @@ def _due(
     addresses: Sequence[Address],
     refit: bool,
 ) -> Sequence[Address]:
-    """From the first partition that the lake or Dagster lacks, since the rest may build on it."""
+    """The next run's partitions: from the first that the lake or Dagster lacks.
+
+    It ends with the last that always runs, since those after it may then prove up to date.
+    """
     snapshot = Snapshot(lake, graph)
-    for position, address in enumerate(addresses):
+
+    def must_run(address: Address) -> bool:
         step = graph.steps[address.asset]
-        must_run = step.always_runs or (refit and step.runs_on_refit)
-        must_run &= str(address) not in lake.held
-        commit = None if must_run else snapshot.current(address)
-        if commit is None or _recorded_lineage(instance, address) != lineage(lake, graph, commit):
-            return addresses[position:]
-    return ()
+        return (step.always_runs or (refit and step.runs_on_refit)) and str(
+            address
+        ) not in lake.held
+
+    def is_recorded(address: Address) -> bool:
+        commit = None if must_run(address) else snapshot.current(address)
+        if commit is None:
+            return False
+        return _recorded_lineage(instance, address) == lineage(lake, graph, commit)
+
+    rest = dropwhile(is_recorded, addresses)
+    due = [each for each in rest if not (str(each) in lake.held and is_recorded(each))]
+    last = max((at for at, each in enumerate(due) if must_run(each)), default=len(due))
+    return due[: last + 1]
 
 
 def _recorded_lineage(instance: dg.DagsterInstance, address: Address) -> object:

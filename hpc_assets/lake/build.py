@@ -123,7 +123,7 @@ def held_commit(lake: Lake, graph: Graph, address: Address) -> Commit | None:
     step, commit = graph.steps[address.asset], lake.held.get(str(address))
     if graph.held is None or not step.is_fit or (graph.held.bundle and commit is None):
         return None
-    if commit is None and (step.models or step.always_runs or step.runs_on_refit):
+    if commit is None and not step.only_sums_up:
         raise StudyError(
             f"Release {graph.held.name} lacks {address}, since its run ended before that. Finish "
             "it with `hpc run`, without a `release` in study.yaml, or hold another release."

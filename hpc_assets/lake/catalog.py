@@ -47,11 +47,12 @@ def published(lake: Lake) -> Published:
     return read_manifest(lake.root / "published.json", Published) or Published()
 
 
-def is_served(lake: Lake, graph: Graph) -> bool:
-    """False once the lake has moved, or this version has tables that its catalog lacks."""
+def ensure_served(lake: Lake, graph: Graph) -> None:
+    """Publishes if the lake has moved, or its catalog is an earlier version's or was cut short."""
     last = published(lake)
     is_ours = (last.root, last.tables) == (str(lake.root), _names(graph))
-    return is_ours and _is_in_place(lake, last.fingerprint)
+    if not (is_ours and _is_in_place(lake, last.fingerprint)) and lake.has_commits():
+        publish(lake, graph)
 
 
 @contextmanager

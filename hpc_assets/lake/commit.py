@@ -40,6 +40,8 @@ class Stored(BaseModel, frozen=True):
     """Files that the rows name. If one is gone, the step runs again."""
     documents: dict[str, str] = {}
     """Files for people, by the path at which the served ones are laid out."""
+    is_redacted: bool = False
+    """A withdrawal took rows from it, after models had been fitted on them."""
 
 
 class Commit(BaseModel, frozen=True):

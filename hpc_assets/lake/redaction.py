@@ -112,7 +112,8 @@ class Redaction:
             return stored.model_copy(update={"named": self._named(commit, stored)})
         # A refit comes to the same rows under their own key, and so finds no model to reuse.
         key, named = digest("redacted", stored.key, files), self._named(commit, stored)
-        return stored.model_copy(update={"key": key, "rows": rows, "files": files, "named": named})
+        changes = {"key": key, "rows": rows, "files": files, "named": named, "is_redacted": True}
+        return stored.model_copy(update=changes)
 
     def _named(self, commit: Commit, stored: Stored) -> tuple[str, ...]:
         slides = [{"cohort": cohort, "slide_id": id_} for cohort, id_ in self._slides]

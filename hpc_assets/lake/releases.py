@@ -13,9 +13,10 @@ from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.schema import Column
 from hpc_assets.lake.step import settings_of
 from hpc_assets.lake.store import Lake, read_files, read_manifest
+from hpc_assets.lake.withdrawals import read_register, save_register
 from hpc_assets.study.bundle import Bundle
 from hpc_assets.study.model import RELEASE_NAME
-from hpc_assets.study.pinned import pinned_settings
+from hpc_assets.study.pinned import flattened, pinned_settings
 
 if TYPE_CHECKING:
     from hpc_assets.lake.graph import Graph
@@ -87,50 +88,77 @@ def model_keys(graph: "Graph", commits: Mapping[str, Commit]) -> dict[str, str]:
 
 def record_release(lake: Lake, graph: "Graph", served: Mapping[str, Commit]) -> Release | None:
     """The release of the served scores. New models get a new one. Hold the catalog's lock."""
-    scores = {step.name for table, step in graph.writer.items() if RELEASE in table.added}
-    if scores.isdisjoint(commit.address.asset for commit in served.values()):
+    if not any(commit.address.asset in _scoring_steps(graph) for commit in served.values()):
         return None
+    known = release_with(lake, graph, served)
     fitted = {name: c for name, c in served.items() if graph.steps[c.address.asset].is_fit}
-    models, now = model_keys(graph, fitted), datetime.now(UTC)
-    known = release_with(lake, graph, models)
-    if graph.held or not all(_follows_from_study(graph, commit) for commit in fitted.values()):
+    shaping = (*fitted.values(), *_applied(graph, served))
+    if (
+        graph.held
+        or not all(_follows_from_study(graph, commit) for commit in shaping)
+        or (known and any(lake.head(commit.address) != commit for commit in fitted.values()))
+    ):
         return known
 
     # A release is made as soon as any scores are served, and so may gain models later.
+    now = datetime.now(UTC)
     release = Release(
         name=known.name if known else _new_name(lake, graph.next_release),
         created_at=known.created_at if known else now,
-        adopted_at=known.adopted_at if known else now,
+        adopted_at=known.adopted_at if known and known == current_release(lake) else now,
         settings=pinned_settings(graph.study),
-        models=(known.models if known else {}) | models,
+        models=(known.models if known else {}) | model_keys(graph, fitted),
         clustering=_clustering(lake, fitted),
         commits=(known.commits if known else {}) | fitted,
     )
-    if known and any(lake.head(commit.address) != commit for commit in fitted.values()):
-        return known
-    if known != current_release(lake):
-        release = release.model_copy(update={"adopted_at": now})
+    if not known:
+        _inherit_withdrawals(lake, release)
     if release != known:
         save_release(lake, release)
     return release
 
 
-def release_with(lake: Lake, graph: "Graph", models: Mapping[str, str]) -> Release | None:
-    matching = (
-        release
-        for release in all_releases(lake)
-        if release.commits and all(release.models.get(at, key) == key for at, key in models.items())
-    )
+def release_with(lake: Lake, graph: "Graph", commits: Mapping[str, Commit]) -> Release | None:
+    """The one that has their models, and pins the settings with which they apply them."""
+    models = model_keys(graph, commits)
+    used = [item for commit in _applied(graph, commits) for item in commit.settings.items()]
+
+    def matches(release: Release) -> bool:
+        pinned = flattened(release.settings)
+        return all(release.models.get(at, key) == key for at, key in models.items()) and (
+            release.bundle is not None or all(pinned.get(n, value) == value for n, value in used)
+        )
+
+    matching = (release for release in all_releases(lake) if release.commits and matches(release))
     held = graph.held and graph.held.name
     return max(matching, key=lambda each: (each.name == held, each.adopted_at), default=None)
 
 
+def _scoring_steps(graph: "Graph") -> set[str]:
+    return {step.name for table, step in graph.writer.items() if RELEASE in table.added}
+
+
+def _applied(graph: "Graph", commits: Mapping[str, Commit]) -> list[Commit]:
+    """Those on the way from slides to scores."""
+    names = {step.name for step in graph.with_upstream(_scoring_steps(graph)) if not step.is_fit}
+    return [commit for commit in commits.values() if commit.address.asset in names]
+
+
 def _follows_from_study(graph: "Graph", commit: Commit) -> bool:
     step = graph.steps[commit.address.asset]
-    return (commit.version, commit.settings) == (
-        step.version,
-        settings_of(graph.study, step.settings),
-    )
+    is_same_code = commit.version == step.version or not step.is_fit
+    return is_same_code and commit.settings == settings_of(graph.study, step.settings)
+
+
+def _inherit_withdrawals(lake: Lake, release: Release) -> None:
+    """Without a refit, it shares models with the releases that were trained on those patients."""
+
+    def redacted(each: Release) -> set[str]:
+        tables = (stored for commit in each.commits.values() for stored in commit.tables.values())
+        return {stored.key for stored in tables if stored.is_redacted}
+
+    if kin := {each.name for each in all_releases(lake) if redacted(each) & redacted(release)}:
+        save_register(lake, read_register(lake).with_heir(release.name, kin))
 
 
 def _names_taken(lake: Lake) -> set[str]:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
@@ -78,12 +79,7 @@ class Work:
 
     def write(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> None:
         labels = {n: pl.lit(v) for n, v in self.address.partition.items() if n in table.schema}
-        stored = self.lake.put(table, frame.with_columns(**labels), model)
-        before = self.previous.tables.get(table.name) if self.previous else None
-        # A pin that a withdrawal took rows from keeps the key that it gave them, until a refit.
-        if before and before.files == stored.files and not (self.refit or before.documents):
-            stored = stored.model_copy(update={"key": before.key})
-        self.tables[table.name] = stored
+        self._store(table, self.lake.put(table, frame.with_columns(**labels), model))
 
     def write_parts(self, table: Table, parts: Iterable[pl.DataFrame]) -> None:
         self.write(table, pl.concat([table.empty(), *parts], how="diagonal_relaxed"))
@@ -96,8 +92,18 @@ class Work:
         self.tables[table.name] = self.tables[table.name].model_copy(update={"named": files})
 
     def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
-        before = self.previous.tables.get(table.name) if self.previous else None
-        self.tables[table.name] = self.lake.gather(shards, before)
+        self._store(table, self.lake.gather(shards, self._before(table)))
+
+    def _before(self, table: Table) -> Stored | None:
+        return self.previous.tables.get(table.name) if self.previous else None
+
+    def _store(self, table: Table, stored: Stored) -> None:
+        """Rows that a withdrawal left keep the key that it gave them, until a refit."""
+        before, inputs = self._before(table), list(chain(*self.inputs.values()))
+        is_refitted = self.refit or (inputs and not any(each.is_redacted for each in inputs))
+        if before and before.is_redacted and before.files == stored.files and not is_refitted:
+            stored = stored.model_copy(update={"key": before.key, "is_redacted": True})
+        self.tables[table.name] = stored
 
     def report(self, check: str, *problems: Problem) -> None:
         self.problems[check] += problems
@@ -172,6 +178,11 @@ class Step:
     def is_fit(self) -> bool:
         """It belongs to the fit chain, which a release holds still."""
         return self.group == "fit"
+
+    @property
+    def only_sums_up(self) -> bool:
+        """It follows from a release's commits alone, so an older release can gain it."""
+        return self.is_fit and not (self.models or self.always_runs or self.runs_on_refit)
 
     @property
     def description(self) -> str:

@@ -230,6 +230,9 @@ class Lake:
             if file and not os.path.exists(os.path.join(root, file))
         )
 
+    def has_commits(self) -> bool:
+        return any((self.root / "heads").glob("*.json"))
+
     def head(self, address: Address) -> Commit | None:
         """The partition's latest commit."""
         return self.held.get(str(address)) or read_manifest(self._head_path(address), Commit)

@@ -82,6 +82,16 @@ class Register(BaseModel, frozen=True):
         )
         return self.model_copy(update={"entries": (*self.entries, entry)})
 
+    def with_heir(self, release: str, of: set[str]) -> "Register":
+        """`release` counts as trained on whomever one of those releases was."""
+        entries = tuple(
+            entry.model_copy(update={"trained": (*entry.trained, release)})
+            if of.intersection(entry.trained) and release not in entry.trained
+            else entry
+            for entry in self.entries
+        )
+        return self.model_copy(update={"entries": entries})
+
     def scrubbed(
         self, cohort: str, problems: Mapping[str, list[Problem]]
     ) -> dict[str, list[Problem]]:

@@ -25,12 +25,15 @@ class Sighting(NamedTuple):
 
 def look(study: Study, study_file: Path) -> Sighting:
     """No file is opened. A slide folder that is missing or empty is an error."""
-    slides = (path for cohort in study.cohorts.values() for path in find_slides(cohort.slides))
-    return _sight([study_file, *_other_files(study), *slides], study)
+    return _sight([study_file, *_other_files(study), *_slides(study)], study)
 
 
-def wait_for_tables(study: Study) -> None:
+def wait_for_copies(study: Study) -> None:
     """A slide that is being copied can be left for later, but half a table looks like a whole."""
+    if _sight(_slides(study), study).copying:
+        # After this, a slide that was only moved has settled, and so keeps its scores.
+        log.info("Waiting for slides that have just changed")
+        time.sleep(study.watch.settle_seconds)
     deadline = time.monotonic() + PATIENCE_SECONDS
     while copying := _sight(list(_other_files(study)), study).copying:
         if time.monotonic() > deadline:
@@ -48,6 +51,10 @@ def _sight(paths: list[Path], study: Study) -> Sighting:
     seconds = study.watch.settle_seconds
     copying = [printable(path) for path, at in stamps.items() if not is_settled(at, seconds)]
     return Sighting(digest(stamps), copying)
+
+
+def _slides(study: Study) -> list[Path]:
+    return [path for cohort in study.cohorts.values() for path in find_slides(cohort.slides)]
 
 
 def _other_files(study: Study) -> Iterator[Path]:

@@ -1,10 +1,12 @@
 """A study's lake and graph, under the release that it holds, if any."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from hpc_assets.errors import StudyError
+from hpc_assets.lake.build import StaleInputError, build
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.releases import Release, current_release, find_release
+from hpc_assets.lake.releases import Release, current_release, find_release, save_release
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.bundle.importing import release_of_bundle, with_every_fit
 from hpc_assets.pipeline.steps import STEPS
@@ -40,6 +42,22 @@ def graph_of(study: Study, unattended: bool = False) -> Graph:
         )
     settle_seconds = study.watch.settle_seconds if unattended else 0
     return Graph(under(study, held.settings) if held else study, STEPS, held, settle_seconds)
+
+
+def with_summaries(study: Study, release: Release) -> Release:
+    """An earlier version's release gains what this one derives from its models and patients."""
+    if release.bundle or not release.commits:
+        return release
+    graph = Graph(under(study, release.settings), STEPS, release)
+    lake, added = graph.open_lake(), {}
+    for address in graph.all_addresses():
+        if graph.steps[address.asset].only_sums_up and str(address) not in release.commits:
+            with suppress(StaleInputError):
+                added[str(address)] = build(lake, graph, address).commit
+    if added:
+        release = release.model_copy(update={"commits": release.commits | added})
+        save_release(lake, release)
+    return release
 
 
 def _held_release(study: Study, unattended: bool) -> Release | None:

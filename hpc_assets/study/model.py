@@ -1,6 +1,7 @@
 """A study: its cohorts, their files, and the settings."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -114,6 +115,7 @@ class Study(Section):
     subtyping: Subtyping = Subtyping()
     compute: Compute = Compute()
     _bundle: Bundle | None = None
+    _release_cohorts: tuple[str, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -175,6 +177,16 @@ class Study(Section):
         return study
 
     @property
+    def release_cohorts(self) -> tuple[str, ...]:
+        """Under a release of the study's own, the cohorts that the study had then."""
+        return self._release_cohorts
+
+    def with_release_cohorts(self, names: Iterable[str]) -> Self:
+        study = self.model_copy()
+        study._release_cohorts = tuple(names)
+        return study
+
+    @property
     def fold_names(self) -> list[str]:
         return [*map(str, range(self.folds.count)), "all"]
 
@@ -200,7 +212,7 @@ class Study(Section):
                 self.subtyping,
                 cohort.subtyping or CohortSubtyping(),
                 has_outlines=cohort.annotations is not None,
-                can_adapt=len(self.cohorts) > 1 or self.bundle is not None,
+                can_adapt=len(self.release_cohorts or self.cohorts) > 1 or self.bundle is not None,
             )
             for name, cohort in self.cohorts.items()
         }

@@ -21,10 +21,7 @@ _PINNED: dict[str, Any] = {
 
 def pinned_settings(study: Study) -> dict[str, Any]:
     """All that shapes a model or a score. The settings of analyses and figures stay free."""
-    settings = study.model_dump(mode="json", include=_PINNED)
-    # With one cohort there is no adversary, and a later cohort must not ask for one.
-    settings["subtyping"]["adversarial"] &= len(study.cohorts) > 1
-    return settings
+    return study.model_dump(mode="json", include=_PINNED)
 
 
 def under(study: Study, pinned: dict[str, Any]) -> Study:
@@ -40,7 +37,7 @@ def under(study: Study, pinned: dict[str, Any]) -> Study:
         given = pinned["cohorts"][name]["subtyping"]
         subtyping = given and CohortSubtyping.model_validate(given)
         cohorts[name] = cohorts[name].model_copy(update={"subtyping": subtyping})
-    return study.model_copy(update=changes)
+    return study.model_copy(update=changes).with_release_cohorts(pinned.get("cohorts", ()))
 
 
 def differences(study: Study, pinned: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -81,6 +81,12 @@ def test_it_waits_for_another_run_and_tries_a_failed_one_again_after_an_hour(stu
     daemon.instance.report_run_failed(daemon.instance.create_run_for_job(job))
     assert [daemon.tick(), daemon.tick(3700)] == [IDLE, "run"]
 
+    stuck = daemon.instance.create_run_for_job(job, status=dg.DagsterRunStatus.STARTING)
+    (study.folder / "trial/slides/SYN-T002-A.svs").unlink()
+    assert "another run" in [daemon.tick() for _ in range(2)][-1]
+    assert daemon.tick(700) == "run"
+    assert daemon.instance.get_run_by_id(stuck.run_id).is_failure
+
 
 def test_an_emptied_folder_is_an_error_and_a_study_without_a_release_waits(study, daemon):
     shutil.move(study.folder / "trial/slides", study.folder / "unmounted")
@@ -93,7 +99,7 @@ def test_an_emptied_folder_is_an_error_and_a_study_without_a_release_waits(study
 
 def test_an_unattended_run_waits_for_tables_and_leaves_a_slide_in_transit(study, daemon):
     daemon.ahead = 0
-    arrivals.wait_for_tables(study.open()[1].study)
+    arrivals.wait_for_copies(study.open()[1].study)
     assert 110 < daemon.ahead <= 180
 
     whole = (study.folder / "trial/slides/SYN-T001-A.svs").read_bytes()

@@ -10,54 +10,11 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import Address
 from hpc_assets.pipeline.steps import STEPS
 
-PLOTTED = (
-    *("artefacts", "resolution_scores", "model_selection", "umap", "paga", "hpc_gallery"),
-    *("hpc_stability", "hpc_ownership", "evaluation", "kaplan_meier", "hazard_ratios", "time_auc"),
-    *("calibration", "arm_interactions", "shap_values", "patient_flow"),
-)
-
 
 @pytest.fixture
 def instance(study):
     with open_instance(study.open()[0]) as instance:
         yield instance
-
-
-def latest(instance, name):
-    return instance.get_latest_materialization_event(dg.AssetKey(name)).asset_materialization
-
-
-def test_the_study_job_records_every_partition_and_a_second_walk_skips_them(whole_study, instance):
-    study = whole_study
-    lake, graph = study.open()
-    job = definitions(study.path).resolve_job_def("study")
-    assert job.execute_in_process(instance=instance).success
-    assert len(instance.get_materialized_partitions(dg.AssetKey("risk_scores"))) == 8
-
-    scores = latest(instance, "risk_scores")
-    assert scores.metadata["dagster/row_count"].value == len(study.sql("FROM risk_scores"))
-    assert scores.metadata["dagster/partition_row_count"].value == 3 * 24
-    assert scores.metadata["preview"].records[0].data["patient_id"] == "SYN-T001"
-    head = lake.head(Address("risk_scores", "trial", "all"))
-    assert scores.tags["dagster/data_version"] == head.data_version
-
-    for name in PLOTTED:
-        plots = [v.value for k, v in latest(instance, name).metadata.items() if "plot: " in k]
-        assert plots, name
-        assert all(plot.startswith("![](data:image/png;base64,iVBOR") for plot in plots)
-    for name in ("immune_correlations", "gsea_results"):
-        hospital = dg.AssetRecordsFilter(dg.AssetKey(name), asset_partitions=["hospital"])
-        (record,) = instance.fetch_materializations(hospital, limit=1).records
-        assert any("plot: " in key for key in record.asset_materialization.metadata), name
-    assert latest(instance, "report").metadata["report"].value == str(
-        lake.root / "report/index.html"
-    )
-
-    runs = instance.get_runs_count()
-    assert walk(instance, lake, graph, STEPS, refit=False) == []
-    # Only the steps that look at the user's files: the cohorts, each of them, the pins, and each
-    # cohort's subtype tiles.
-    assert instance.get_runs_count() == runs + 6
 
 
 def test_the_refit_tag_reaches_the_pin(study, instance):

@@ -8,7 +8,13 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import build
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.releases import RELEASE, check_new_name, current_release, find_release
+from hpc_assets.lake.releases import (
+    RELEASE,
+    all_releases,
+    check_new_name,
+    current_release,
+    find_release,
+)
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
 from hpc_assets.study.model import Study
@@ -34,7 +40,13 @@ def summary(work):
     work.write(SUMMARY, work.read(FACTOR))
 
 
-@Step(group="apply", writes=(SCORE,), reads=(NUMBER, FACTOR), partitioned_by=("cohort",))
+@Step(
+    group="apply",
+    writes=(SCORE,),
+    reads=(NUMBER, FACTOR),
+    partitioned_by=("cohort",),
+    settings=("survival.min_tiles",),
+)
 def score(work):
     work.write(SCORE, work.read(NUMBER).select(pl.col("n") * work.read(FACTOR).item()))
 
@@ -44,9 +56,9 @@ def study_of(root, **settings):
     return Study.model_validate({"discovery": "a", "cohorts": cohorts, "lake": root} | settings)
 
 
-def run(root, value, seed, hold=None, steps=(number, factor, score), upto=None, name=None):
+def run(root, value, seed, hold=None, steps=(number, factor, score), upto=None, name=None, **more):
     """Returns the served score and its release."""
-    study, held = study_of(root, seed=seed), hold and find_release(Lake(root), hold)
+    study, held = study_of(root, seed=seed, **more), hold and find_release(Lake(root), hold)
     graph = Graph(under(study, held.settings) if held else study, steps, held)
     lake, graph.next_release = graph.open_lake(), name
     (root / "input.txt").write_text(str(value))
@@ -69,6 +81,15 @@ def test_only_a_new_model_makes_a_new_release(tmp_path):
     assert run(tmp_path, 7, seed=2) == [(14, "r1")]
     assert current_release(Lake(tmp_path)).name == "r1"
     assert sql(tmp_path, "SELECT release FROM releases WHERE is_served") == [("r1",)]
+
+
+def test_a_setting_of_the_scores_makes_a_new_release_and_never_alters_an_old_one(tmp_path):
+    run(tmp_path, 5, seed=2)
+    assert run(tmp_path, 5, seed=2, upto="number", survival={"min_tiles": 7}) == [(10, "r1")]
+    assert run(tmp_path, 5, seed=2, survival={"min_tiles": 7}) == [(10, "r2")]
+    pinned = [each.settings["survival"]["min_tiles"] for each in all_releases(Lake(tmp_path))]
+    assert pinned == [100, 7]
+    assert run(tmp_path, 5, seed=2) == [(10, "r1")]
 
 
 def test_a_held_release_scores_new_input_whatever_the_settings_and_can_be_let_go(tmp_path):
@@ -136,3 +157,5 @@ def test_a_release_pins_what_shapes_a_score_and_leaves_the_analyses_free(tmp_pat
     assert differences(held, pinned) == {}
     grown = held.model_copy(update={"cohorts": dict.fromkeys("ab", held.cohorts["a"])})
     assert under(grown, pinned).subtype_plans["b"] == held.subtype_plans["a"]
+    shrunk = under(held, pinned | {"cohorts": dict.fromkeys("ab", pinned["cohorts"]["a"])})
+    assert shrunk.subtype_plans["a"].variants[0].is_adversarial

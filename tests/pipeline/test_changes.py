@@ -4,6 +4,7 @@ import shutil
 
 import polars as pl
 import pytest
+import yaml
 
 from hpc_assets.defs.running import Request, prepare
 from hpc_assets.errors import StudyError
@@ -135,6 +136,18 @@ def test_an_unattended_run_trains_nothing_and_reads_no_old_tile_whatever_was_edi
             head.unlink()
     assert study.run(unattended=True) == set(tables)
     assert [study.sql(f"FROM {table}") for table in tables] == taken_over
+
+
+def test_under_a_hold_a_removed_cohort_is_reported_and_the_other_keeps_its_calls(whole_study):
+    study = StudyFolder(whole_study.folder, has_report=False)
+    calls = "FROM subtype_calls WHERE cohort = 'hospital' ORDER BY ALL"
+    before, settings = study.sql(calls), yaml.safe_load(study.path.read_text())
+    del settings["cohorts"]["trial"]
+    study.path.write_text(yaml.safe_dump(settings | {"release": "r1"}))
+    study.run()
+    assert len(before) == 26
+    assert study.sql(calls) == before
+    assert list(study.problems("release_cohorts_are_present")) == ["trial"]
 
 
 def test_many_slides_leaving_at_once_is_an_error_that_keeps_their_scores(study, finished_study):

@@ -25,7 +25,8 @@ ROWS = {
     "final.risk_scores": 10,
     "evaluation": 1,
 }
-SCORES = "FROM risk_scores WHERE model = 'hpc' ORDER BY ALL"
+COLUMNS = "cohort, fold, model, patient_id, log_hazard, risk_group, is_training"
+SCORES = f"SELECT {COLUMNS} FROM risk_scores WHERE model = 'hpc' ORDER BY ALL"
 
 
 @pytest.fixture
@@ -48,6 +49,7 @@ def test_it_opens_whole_and_serves_its_scores_until_a_run_has_caught_up(released
     computed |= released.run()
     assert not computed & {"training_set", "tiles", "encoder", "embeddings"}
     assert released.sql("SELECT bool_and(is_latest) FROM commits") == [(True,)]
+    assert released.sql("SELECT DISTINCT release FROM risk_scores") == [("r1",)]
     assert (released.folder / "lake/report/index.html").exists()
 
 

@@ -1,5 +1,6 @@
 """The user's slides and clinical tables as `slides`, `patients`, `outcomes` and `covariates`."""
 
+from hpc_assets.errors import Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -75,11 +76,23 @@ COVARIATES = Table(
 
 # With a root that has no partitions, Dagster's "Materialize all" takes every cohort and fold.
 # Otherwise it starts from chosen cohorts, from which no fold can be reached, and fails.
-@Step(group="inputs", writes=(COHORTS,), always_runs=True)
+@Step(
+    group="inputs",
+    writes=(COHORTS,),
+    checks={"release_cohorts_are_present": "The study has every cohort of the held release."},
+    always_runs=True,
+)
 def cohorts(work: Work) -> None:
     """The cohorts in study.yaml."""
     study = work.study
     rows = [(name, name == study.discovery, study.synthetic) for name in study.cohorts]
+    message = (
+        "The release knows this cohort, and study.yaml does not. Its arm models and its subtype "
+        "forest, if it had any, apply to no other name. If it was renamed, change the name back, "
+        "or fit them again with `hpc run --refit`."
+    )
+    gone = (name for name in study.release_cohorts if name not in study.cohorts)
+    work.report("release_cohorts_are_present", *(Problem(name, message) for name in gone))
     work.write(COHORTS, COHORTS.from_rows(rows))
 
 

@@ -19,20 +19,13 @@ from hpc_assets.lake.garbage import Unused, free, survey
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.redaction import Redaction
 from hpc_assets.lake.rehearsal import rehearse
-from hpc_assets.lake.releases import all_releases, find_release, save_release
+from hpc_assets.lake.releases import all_releases, save_release
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import Register, read_register, save_register
-from hpc_assets.pipeline.opening import graph_of
+from hpc_assets.pipeline.opening import graph_of, with_summaries
 from hpc_assets.study.model import Study
 
 _TRAINED_ON = {"training_set", "training_arms", "subtype_training_set"}
-
-
-def name_the_release(lake: Lake, study: Study) -> None:
-    """A lake of an earlier version has scores but no release, until it is next published."""
-    if published(lake).commits and not published(lake).release:
-        graph = graph_of(study)
-        publish(graph.open_lake(), graph)
 
 
 def rows_of(lake: Lake, study: Study, register: Register) -> Counter[str]:
@@ -54,7 +47,9 @@ def trained_on(lake: Lake, study: Study, register: Register) -> list[str]:
 
 def begin(lake: Lake, study: Study, register: Register) -> None:
     """From here on, the lake refuses every run until `finish`."""
-    release = _served_release(lake, study)
+    release = _served_release(lake)
+    for each in all_releases(lake):
+        with_summaries(study, each)
     # A disk that is not mounted is better found while the lake is still open.
     graph = _holding(study, release)
     for address in graph.addresses(graph.steps["slides"]):
@@ -100,28 +95,16 @@ def _holding(study: Study, release: str | None) -> Graph:
     return graph_of(study.model_copy(update={"release": release}))
 
 
-def _served_release(lake: Lake, study: Study) -> str | None:
-    """It gains the summaries that this version adds, while its training patients are all there."""
-    if not (name := published(lake).release):
-        if any(
-            commit.address.asset == "risk_scores" for commit in published(lake).commits.values()
-        ):
-            raise StudyError(
-                f"The scores in {lake.root} belong to no release, since study.yaml has changed "
-                "since they were fitted. Undo those changes, or `hpc run`, and then withdraw."
-            )
-        return None
-    graph, release = _holding(study, name), find_release(lake, name)
-    added = {}
-    for address in graph.all_addresses():
-        step = graph.steps[address.asset]
-        only_sums_up = step.is_fit and not (step.models or step.always_runs or step.runs_on_refit)
-        if only_sums_up and str(address) not in release.commits:
-            with suppress(StaleInputError):
-                added[str(address)] = build(graph.open_lake(), graph, address).commit
-    if added:
-        save_release(lake, release.model_copy(update={"commits": release.commits | added}))
-    return name
+def _served_release(lake: Lake) -> str | None:
+    served = published(lake)
+    if not served.release and any(
+        c.address.asset == "risk_scores" for c in served.commits.values()
+    ):
+        raise StudyError(
+            f"The scores in {lake.root} belong to no release, since study.yaml has changed "
+            "since they were fitted. Undo those changes, or `hpc run`, and then withdraw."
+        )
+    return served.release
 
 
 def _discovery(study: Study, commits: Collection[Commit]) -> str:

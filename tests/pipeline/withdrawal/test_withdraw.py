@@ -70,7 +70,9 @@ def test_no_byte_of_a_training_patient_is_left(whole_study, monkeypatch, capsys)
     assert "left out: 1." in study.problems("clinical_values_are_usable")["withdrawn patients"]
 
     # A refit finds no model to reuse, though it pins the rows that the withdrawal left.
-    study.run("training_tiles", "folds", refit=True)
+    # That holds too if it is stopped after the pins, and a plain run goes on.
+    study.run("training_set", refit=True)
+    study.run("training_tiles", "folds")
     lake, graph = study.open()
     assert Snapshot(lake, graph).current(*graph.addresses(graph.steps["encoder"])) is None
 
@@ -112,6 +114,14 @@ def test_it_outlasts_a_kill_a_renamed_file_and_going_back(study, monkeypatch, ca
     withdraw(study, patient)
     assert (files_with(root, marks), scores(study, "")) == ([], second)
     assert study.run() == set()
+    study.change(maps={"gallery_tiles": 5})
+    assert not study.run() & {"atlas", "cox_model"}
+    assert [row[:-1] for row in scores(study, "")] == [row[:-1] for row in second]
+    study.change(survival={"alpha_range": [70, 80]})
+    study.run()
+    capsys.readouterr()
+    withdraw(study, patient)
+    assert f"{scores(study, '')[0][-1]}. These keep their weights" in capsys.readouterr().out
 
     slides = study.folder / "hospital/slides"
     files = sorted(slides.glob(f"{patient}*"))

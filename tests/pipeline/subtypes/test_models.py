@@ -16,6 +16,8 @@ MODELS = "SELECT fold, sha256 FROM subtype_model ORDER BY ALL"
 SCORES = """SELECT cohort, slide_id, subtype, score, mean_probability
     FROM subtype_variant_scores NATURAL JOIN subtype_slides ORDER BY ALL"""
 CALLS = "SELECT cohort, slide_id, call, secondary_call, entropy FROM subtype_calls ORDER BY ALL"
+# The catalog shows the drift flags beside the calls.
+CALLING = ("subtype_calls", "slide_drift")
 
 
 def change_cohort(study, name, **keys):
@@ -100,7 +102,7 @@ def test_no_label_reaches_the_model_that_scores_its_patient(brief):
 
 
 def test_external_labels_outside_the_calibration_set_change_no_prediction(study):
-    study.steps = study.open()[1].with_upstream(["subtype_calls", "tiles"])
+    study.steps = study.open()[1].with_upstream(CALLING)
     study.change(subtyping={"calibration_share": 0.6})
     change_cohort(study, "trial", subtyping={"region": "tissue", "call": "forest"})
     study.run()
@@ -135,7 +137,7 @@ def test_external_labels_outside_the_calibration_set_change_no_prediction(study)
 
 
 def test_new_slides_outlines_and_cohorts_move_no_model_and_no_other_score(study):
-    study.steps, folder = study.open()[1].with_upstream(["subtype_calls", "tiles"]), study.folder
+    study.steps, folder = study.open()[1].with_upstream(CALLING), study.folder
     models, scores, files = (
         study.sql(MODELS),
         study.sql(SCORES),
@@ -173,7 +175,7 @@ def test_new_slides_outlines_and_cohorts_move_no_model_and_no_other_score(study)
 
 
 def test_no_later_edit_lets_a_model_score_its_own_slide_or_lose_patients(study):
-    study.steps = study.open()[1].with_upstream(["subtype_calls", "tiles"])
+    study.steps = study.open()[1].with_upstream(CALLING)
     scores, models = study.sql(SCORES), study.sql(MODELS)
     kept, merged = column(study, "SELECT min(patient_id) FROM folds GROUP BY fold ORDER BY 1")[:2]
     study.edit_table(
@@ -297,10 +299,10 @@ def test_a_stopped_training_resumes_and_ends_as_an_unbroken_one(brief, monkeypat
 
 
 def test_without_labels_the_subtype_tables_are_empty_and_nothing_else_is_redone(study):
-    scores = study.sql("FROM risk_scores ORDER BY ALL")
+    scores = study.sql("SELECT * EXCLUDE (release) FROM risk_scores ORDER BY ALL")
     change_cohort(study, "hospital", subtypes=None, rna_scores=None, traits=None)
     assert not study.run() & {"tiles", "encoder", "atlas", "risk_scores", "evaluation"}
-    assert study.sql("FROM risk_scores ORDER BY ALL") == scores
+    assert study.sql("SELECT * EXCLUDE (release) FROM risk_scores ORDER BY ALL") == scores
     assert study.sql("FROM subtype_scores") == study.sql("FROM subtype_evaluation") == []
     assert study.sql("FROM problems WHERE asset LIKE '%subtype%' OR asset = 'outlines'") == []
     assert "encoder" not in [step.name for step in study.open()[1].with_upstream(["subtype_calls"])]

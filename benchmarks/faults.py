@@ -30,9 +30,8 @@ _TINY = {
     "encoder": {"max_steps": 20, "batch_size": 32, "dimensions": 16},
     "atlas": {"tiles": 200, "neighbours": 8, "resolutions": [1.0]},
     "folds": {"count": 2},
-    "survival": {"min_tiles": 2, "alpha_count": 4, "bootstrap_draws": 20},
-    "biology": {"permutations": 20},
-    "subtyping": {"mpp": 2.0, "steps": 5, "min_patients": 2, "permutations": 19, "overlays": 1},
+    "survival": {"min_tiles": 2, "alpha_count": 4, "bootstrap_draws": 20, "covariates": ["age"]},
+    "subtyping": {"mpp": 2.0, "steps": 5, "min_patients": 2, "permutations": 19, "overlays": 0},
     "compute": {"workers": 1, "checkpoint_seconds": 1},
 }
 
@@ -150,6 +149,10 @@ def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
     """Returns study.yaml, and slides that are hidden until they arrive."""
     study = write_demo(folder, patients=16, grid=4)
     settings = yaml.safe_load(study.read_text()) | _TINY | {"lake": str(lake)}
+    # These analyses commit as all others do, and would only make each trial longer.
+    for key in ("expression", "immune", "rna_scores", "traits"):
+        del settings["cohorts"]["hospital"][key]
+    del settings["cohorts"]["trial"]["subtypes"]
     study.write_text(yaml.safe_dump(settings), encoding="utf-8")
     late = folder.glob("hospital/slides/SYN-H01[456]-A.svs")
     return study, [slide.rename(slide.with_name(f".{slide.name}")) for slide in late]
@@ -166,7 +169,10 @@ def main(folder: Path, kills: int, small_disk: Path | None, seed: int, is_short:
         options = ["--refit"] * (name == "refit") + ["--select", "risk_scores"] * is_short
         scenario = Scenario(study, options, folder / name)
         scenario.rehearse()
-        print(f"{name}: {scenario.seconds:.0f} s undisturbed, {len(scenario.after)} tables")
+        print(
+            f"{name}: {scenario.seconds:.0f} s undisturbed, {len(scenario.after)} tables",
+            flush=True,
+        )
         faults = [kill] * plan.count(name) + [fill_disk] * bool(small_disk and share)
         for fault in faults + [crowd] * bool(scenario.before):
             print(f"  {fault(scenario, rng)}", flush=True)

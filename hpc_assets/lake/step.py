@@ -1,6 +1,7 @@
 """What a step declares, and what it is handed when it runs."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -92,7 +93,13 @@ class Work:
         self.tables[table.name] = self.tables[table.name].model_copy(update={"named": files})
 
     def write_shards(self, table: Table, shards: Mapping[str, Path]) -> None:
-        self._store(table, self.lake.gather(shards, self._before(table)))
+        # A file that was written to since may be damaged, which counting its rows shows.
+        counted_at = self.previous.committed_at.timestamp() if self.previous else 0
+        before = self._before(table)
+        old = before.files.keys() & shards.keys() if before else ()
+        if any(os.path.getmtime(shards[slide_id]) > counted_at for slide_id in old):
+            before = None
+        self._store(table, self.lake.gather(shards, before))
 
     def _before(self, table: Table) -> Stored | None:
         return self.previous.tables.get(table.name) if self.previous else None

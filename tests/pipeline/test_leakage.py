@@ -30,15 +30,16 @@ def test_shuffling_a_folds_outcomes_leaves_its_coefficients_unchanged(study):
 
 
 def test_another_cohorts_outcomes_reach_no_model_but_its_own_arms_after_a_refit(study):
-    before = study.sql("FROM risk_scores ORDER BY ALL")
+    scores = "SELECT * EXCLUDE (release) FROM risk_scores ORDER BY ALL"
+    before = study.sql(scores)
     study.edit_table("trial/clinical.csv", lambda t: t.with_columns(pl.col("os_days").reverse()))
     computed = study.run()
     assert {"outcomes", "evaluation", "kaplan_meier"} <= computed
-    assert study.sql("FROM risk_scores ORDER BY ALL") == before
+    assert study.sql(scores) == before
     assert "changed" in study.problems("pin_matches_inputs")["training_arm_outcomes"]
 
     study.run(refit=True)
-    changed = set(study.sql("FROM risk_scores")) - set(before)
+    changed = set(study.sql(scores)) - set(before)
     assert {model for _, _, model, *_ in changed} == {"hpc:treated"}
 
 

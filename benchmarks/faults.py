@@ -158,25 +158,26 @@ def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
     return study, [slide.rename(slide.with_name(f".{slide.name}")) for slide in late]
 
 
-def main(folder: Path, kills: int, small_disk: Path | None, seed: int, is_short: bool) -> None:
-    rng = random.Random(seed)
-    study, late = write_study(folder / "study", (small_disk or folder) / "lake")
-    shares = {"first run": 0, "new slides": 1} if is_short else _SHARES_OF_KILLS
-    plan = rng.choices(list(shares), list(shares.values()), k=kills)
-    for name, share in shares.items():
+def main(given: argparse.Namespace) -> None:
+    rng, folder, small_disk = random.Random(given.seed), given.folder.absolute(), given.small_disk
+    study, late = write_study(folder / "study", (small_disk or folder).absolute() / "lake")
+    shares = {name: n for name, n in _SHARES_OF_KILLS.items() if given.only in (None, name)}
+    plan = rng.choices(list(shares), list(shares.values()), k=given.kills)
+    # Each scenario starts where the one before it ended.
+    for name in _SHARES_OF_KILLS:
         for slide in late if name == "new slides" else ():
             slide.rename(slide.with_name(slide.name[1:]))
-        options = ["--refit"] * (name == "refit") + ["--select", "risk_scores"] * is_short
+        options = ["--refit"] * (name == "refit") + ["--select", "risk_scores"] * given.to_scores
         scenario = Scenario(study, options, folder / name)
         scenario.rehearse()
-        print(
-            f"{name}: {scenario.seconds:.0f} s undisturbed, {len(scenario.after)} tables",
-            flush=True,
-        )
-        faults = [kill] * plan.count(name) + [fill_disk] * bool(small_disk and share)
-        for fault in faults + [crowd] * bool(scenario.before):
-            print(f"  {fault(scenario, rng)}", flush=True)
-    print(f"All {kills} kills passed" + (", and so did the full disks." if small_disk else "."))
+        print(f"{name}: {scenario.seconds:.0f} s undisturbed", flush=True)
+        if name in shares:
+            others = [fill_disk] * bool(small_disk) + [crowd] * bool(scenario.before)
+            for fault in others + [kill] * plan.count(name):
+                print(f"  {fault(scenario, rng)}", flush=True)
+        if name == given.only:
+            break
+    print("All passed.")
 
 
 if __name__ == "__main__":
@@ -185,7 +186,6 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--small-disk", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--short", action="store_true", help="Only new slides, up to their scores.")
-    given = parser.parse_args()
-    disk = given.small_disk and given.small_disk.absolute()
-    main(given.folder.absolute(), given.kills, disk, given.seed, given.short)
+    parser.add_argument("--only", choices=list(_SHARES_OF_KILLS))
+    parser.add_argument("--to-scores", action="store_true", help="End each run at risk_scores.")
+    main(parser.parse_args())

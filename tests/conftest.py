@@ -44,10 +44,6 @@ def finished_study(tmp_path_factory):
 
 
 def finish_study(folder):
-    if ready := os.environ.get("HPC_FINISHED_STUDY"):
-        shutil.copytree(ready, folder)
-        StudyFolder(folder).run()
-        return
     write_demo(folder, patients=24, grid=6)
     study = StudyFolder(folder)
     study.change(

@@ -22,10 +22,11 @@ def on_small_disk(disk):
 def test_kills_a_full_disk_and_two_runs_at_once_do_no_harm(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     prefix = on_small_disk(disk)
-    command = [sys.executable, "-m", "benchmarks.faults", tmp_path, "--short", "--kills", "2"]
+    command = [sys.executable, "-m", "benchmarks.faults", tmp_path, "--to-scores"]
+    command += ["--only", "new slides", "--kills", "2"]
     result = subprocess.run(
         [*prefix, *command, *(["--small-disk", disk] if prefix else [])],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )

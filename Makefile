@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test lint docs install
+.PHONY: demo ui test pytest lint docs install
 
 demo: install
 	$(BIN)/hpc demo
@@ -10,8 +11,12 @@ ui: install
 	DAGSTER_HOME="$(CURDIR)/dagster_home" $(BIN)/dagster dev -w workspace.yaml
 
 # One thread each, since the test processes already share the cores. Reordered by their number of
-# tests, the files would leave the demo to run last, and alone.
-test: lint
+# tests, the files would leave the demo to run last, and alone. mypy would leave all cores but one
+# idle, so lint runs beside the tests.
+test: install
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: install
@@ -25,10 +30,9 @@ docs: install
 
 install: .venv/installed
 
-# pip would compile on one core. A few of the dependencies' files are not meant to compile.
+# Python compiles the few modules that are imported, and keeps them for the next process.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	-$(BIN)/python -m compileall -qq -j0 -x '/tests?/' .venv/lib hpc_assets
 	touch $@

@@ -145,7 +145,7 @@ def crowd(scenario: Scenario, rng: random.Random) -> str:
     return f"two runs at once, and {looks + 1} looks through one open connection"
 
 
-def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
+def write_study(folder: Path, lake: Path, has_trial: bool) -> tuple[Path, list[Path]]:
     """Returns study.yaml, and slides that are hidden until they arrive."""
     study = write_demo(folder, patients=16, grid=4)
     settings = yaml.safe_load(study.read_text()) | _TINY | {"lake": str(lake)}
@@ -153,6 +153,8 @@ def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
     for key in ("expression", "immune", "rna_scores", "traits"):
         del settings["cohorts"]["hospital"][key]
     del settings["cohorts"]["trial"]["subtypes"]
+    if not has_trial:
+        del settings["cohorts"]["trial"]
     study.write_text(yaml.safe_dump(settings), encoding="utf-8")
     late = folder.glob("hospital/slides/SYN-H01[456]-A.svs")
     return study, [slide.rename(slide.with_name(f".{slide.name}")) for slide in late]
@@ -160,14 +162,16 @@ def write_study(folder: Path, lake: Path) -> tuple[Path, list[Path]]:
 
 def main(given: argparse.Namespace) -> None:
     rng, folder, small_disk = random.Random(given.seed), given.folder.absolute(), given.small_disk
-    study, late = write_study(folder / "study", (small_disk or folder).absolute() / "lake")
+    study, late = write_study(
+        folder / "study", (small_disk or folder).absolute() / "lake", not given.short
+    )
     shares = {name: n for name, n in _SHARES_OF_KILLS.items() if given.only in (None, name)}
     plan = rng.choices(list(shares), list(shares.values()), k=given.kills)
     # Each scenario starts where the one before it ended.
     for name in _SHARES_OF_KILLS:
         for slide in late if name == "new slides" else ():
             slide.rename(slide.with_name(slide.name[1:]))
-        options = ["--refit"] * (name == "refit") + ["--select", "risk_scores"] * given.to_scores
+        options = ["--refit"] * (name == "refit") + ["--select", "risk_scores"] * given.short
         scenario = Scenario(study, options, folder / name)
         scenario.rehearse()
         print(f"{name}: {scenario.seconds:.0f} s undisturbed", flush=True)
@@ -187,5 +191,5 @@ if __name__ == "__main__":
     parser.add_argument("--small-disk", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=list(_SHARES_OF_KILLS))
-    parser.add_argument("--to-scores", action="store_true", help="End each run at risk_scores.")
+    parser.add_argument("--short", action="store_true", help="One cohort, up to its risk scores.")
     main(parser.parse_args())

@@ -52,7 +52,7 @@ def finish_study(folder):
         folds={"count": 3},
         survival={"alpha_count": 8, "bootstrap_draws": 100},
         biology={"permutations": 50},
-        subtyping={"steps": 30, "permutations": 99, "overlays": 2, "top_tiles": 2},
+        subtyping={"steps": 30, "overlap": 0.5, "permutations": 99, "overlays": 2, "top_tiles": 2},
         compute={"workers": 1, "device": "cpu"},
     )
     study.run()

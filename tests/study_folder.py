@@ -7,7 +7,7 @@ import duckdb
 import polars as pl
 import yaml
 
-from hpc_assets.lake.build import build
+from hpc_assets.lake.build import Snapshot, build
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.graph import Graph
 from hpc_assets.pipeline.opening import graph_of
@@ -43,8 +43,18 @@ class StudyFolder:
         addresses = [
             a for s in graph.with_upstream(select or graph.steps) for a in graph.addresses(s)
         ]
+        lake, computed = lake.for_one_run(), set()
+        snapshot = Snapshot(lake, graph)
         try:
-            return {a.asset for a in addresses if build(lake, graph, a, refit).is_new}
+            for address in addresses:
+                step, head = graph.steps[address.asset], lake.head(address)
+                must_run = step.always_runs or (refit and step.runs_on_refit)
+                if must_run or not snapshot.current(address):
+                    built = build(lake, graph, address, refit)
+                    computed |= {address.asset} if built.is_new else set()
+                    if built.is_new or built.commit != head:
+                        snapshot = Snapshot(lake, graph)
+            return computed
         finally:
             publish(lake, graph)
 

@@ -65,11 +65,11 @@ cohorts:
     subtyping: {{region: tissue}} # it has no tumour outlines
 
 # Less than the preset's, since drawn tissue is easy to learn and the slides are small.
-encoder: {{max_steps: 600}}
+encoder: {{max_steps: 400}}
 folds: {{count: 3}}
 atlas: {{tiles: 4000, resolutions: [0.4, 1.0]}}
 survival: {{min_tiles: {min_tiles}, separate_arms: [[treated]], horizons_years: [1, 3]}}
-subtyping: {{mpp: 2.0, steps: 150, min_patients: 4, overlays: 4, top_tiles: 4}}
+subtyping: {{mpp: 2.0, overlap: 0.25, steps: 150, min_patients: 4, overlays: 4, top_tiles: 4}}
 """
 
 

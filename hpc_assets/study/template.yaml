@@ -35,4 +35,9 @@ cohorts:
 #   validation_arms: [control]
 #   separate_arms: [[treated]]
 # subtyping: {mpp: 2.0, tumour: [Tumor], compare: [{adversarial: false}]}
-# compute: {workers: 8, device: auto}
+# compute: {workers: 8, device: auto} # add cluster: local, slurm or tcp://host:8786 for Dask
+
+# While `hpc ui` runs, new slides are scored as they arrive.
+# watch: {enabled: true, settle_seconds: 120}
+# schedule: "0 2 * * 1" # also on Mondays at 02:00
+# release: r1 # go back to these models, and fit nothing

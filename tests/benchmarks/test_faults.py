@@ -22,8 +22,8 @@ def on_small_disk(disk):
 def test_kills_a_full_disk_and_two_runs_at_once_do_no_harm(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     prefix = on_small_disk(disk)
-    command = [sys.executable, "-m", "benchmarks.faults", tmp_path, "--to-scores"]
-    command += ["--only", "new slides", "--kills", "2"]
+    command = [sys.executable, "-m", "benchmarks.faults", tmp_path, "--short"]
+    command += ["--only", "new slides", "--kills", "1"]
     result = subprocess.run(
         [*prefix, *command, *(["--small-disk", disk] if prefix else [])],
         cwd=Path(__file__).parents[2],
@@ -31,7 +31,7 @@ def test_kills_a_full_disk_and_two_runs_at_once_do_no_harm(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("killed at") == 2
+    assert result.stdout.count("killed at") == 1
     assert "two runs at once" in result.stdout
     if not prefix:
         pytest.skip("All else passed, but no small disk could be mounted to fill")

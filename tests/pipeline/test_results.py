@@ -44,7 +44,9 @@ def test_every_view_has_its_declared_types_and_comments(finished_study, sql):
             "WHERE schema_name = 'main' AND table_name = ? ORDER BY column_index",
             table.name,
         )
-        assert found == [(c.name, c.sql_type, c.description) for c in table.columns]
+        assert found == [
+            (c.name, c.sql_type, c.description) for c in (*table.columns, *table.added)
+        ]
 
 
 def test_final_counts_each_patient_and_tile_once(sql):

@@ -168,3 +168,17 @@ def main() -> None:
         sys.exit(f"Error: {error}")
     except OSError as error:
         sys.exit(f"Error: {error}. Check the path, its rights and the free disk space.")
+    except Exception as error:
+        if not _is_from_full_disk(error):
+            raise
+        sys.exit("Error: The lake's disk is full. Free some space, and repeat the command.")
+
+
+def _is_from_full_disk(error: BaseException | None) -> bool:
+    """SQLite and Polars have errors of their own for it, and Dagster wraps those."""
+    if error is None:
+        return False
+    is_named = any(text in str(error) for text in ("disk is full", "No space left on device"))
+    # This is what SQLite says when it has no room for its log's index.
+    is_named |= getattr(error, "sqlite_errorname", None) == "SQLITE_IOERR_SHMSIZE"
+    return is_named or _is_from_full_disk(error.__cause__ or error.__context__)

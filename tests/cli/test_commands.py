@@ -1,11 +1,15 @@
+import logging
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
+from hpc_assets.cli import app
 from hpc_assets.demo.folder import demo_study
 from hpc_assets.errors import StudyError
 from tests.study_folder import StudyFolder
@@ -74,6 +78,23 @@ def test_the_demo_never_writes_into_another_study(tmp_path):
 def test_check_says_when_the_inputs_have_left_the_pin(study):
     study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(os_event=1 - t["os_event"]))
     assert "24 changed" in study.hpc("check").stdout
+
+
+def test_a_full_disk_in_dagsters_database_is_a_plain_error(monkeypatch):
+    def fill(**_):
+        with closing(sqlite3.connect(":memory:")) as db:
+            try:
+                db.executescript("PRAGMA max_page_count = 1; CREATE TABLE t (n)")
+            except sqlite3.OperationalError as error:
+                raise RuntimeError("wrapped") from error
+
+    monkeypatch.setattr(app, "log", logging.Logger("apart"))
+    monkeypatch.setattr(app, "app", fill)
+    with pytest.raises(SystemExit, match="disk is full"):
+        app.main()
+    monkeypatch.setattr(app, "app", lambda **_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        app.main()
 
 
 def test_ctrl_c_ends_a_run_quietly_and_keeps_the_scores(study, finished_study):

@@ -65,7 +65,7 @@ def main() -> None:
         settings["subtyping"]["reversal_weight"] = given.reversal_weight
     for name, cohort in study.cohorts.items():
         if name != study.discovery:
-            restain(cohort.slides, out / "slides" / name)
+            restain(cohort.folder, out / "slides" / name)
             settings["cohorts"][name]["slides"] = f"slides/{name}"
     (out / "study.yaml").write_text(yaml.safe_dump(settings), encoding="utf-8")
 

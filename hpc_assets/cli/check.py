@@ -29,14 +29,17 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.rehearsal import rehearse
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.bundle.lacking import unmet_subtyping
+from hpc_assets.pipeline.inputs.cohort_files import (
+    cohort_files,
+    slide_patients,
+)
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
 from hpc_assets.pipeline.inputs.pins import DRIFT
-from hpc_assets.pipeline.inputs.roster import cohort_clinical, slide_patients
+from hpc_assets.pipeline.inputs.roster import cohort_clinical
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.subtypes.outlines import OUTLINES
-from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Cohort, Study
 from hpc_assets.study.subtyping import Subtyping
 
@@ -131,7 +134,7 @@ def _build_network(settings: Subtyping) -> None:
 def _unreadable(study: Study, name: str) -> list[str]:
     """The cohort's errors, if any would keep its steps from reaching every file."""
     cohort, plan = study.cohorts[name], study.subtype_plans.get(name)
-    readers: list[Callable[[], object]] = [partial(find_slides, cohort.slides)]
+    readers: list[Callable[[], object]] = [partial(cohort_files, cohort)]
     readers += [partial(read_manifest, cohort.manifest)] if cohort.manifest else []
     readers += [partial(cohort_clinical, study, cohort)]
     large = [source for source in (cohort.expression, cohort.immune) if source]

@@ -50,6 +50,8 @@ def write_overlay(lake: Lake, graph: Graph, slide_id: str, cohort: str | None, o
         )
     if cohort is not None and cohort not in study.cohorts:
         raise StudyError(f"There is no cohort '{cohort}'. Choose from: {', '.join(study.cohorts)}.")
+    if study.rests_on_features:
+        raise StudyError("The study calls no subtypes, which takes slides and not feature files.")
     if study.bundle and not study.subtype_plans:
         raise StudyError("The study's bundle has no subtype model. Name one that has as `release`.")
     if not study.subtype_plans:

@@ -39,6 +39,7 @@ _INPUTS = {
     "traits": "Values in the traits table",
     "outlines": "Tumour outlines",
     "rna_scores": "RNA scores",
+    "encoder_weights": "Files of encoder.weights",
     "folds": "Patients in the folds",
 } | {table: f"Pinned {name}" for table, name in TRAINING_DATA.items()}
 _PLAIN = {

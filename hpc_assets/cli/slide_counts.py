@@ -15,8 +15,10 @@ from hpc_assets.lake.rehearsal import Stage
 from hpc_assets.lake.schema import Table
 from hpc_assets.pipeline.drift.tables import SLIDE_DRIFT
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TILES
+from hpc_assets.pipeline.inputs.cohort_files import (
+    slide_ids,
+)
 from hpc_assets.pipeline.inputs.intake import SLIDES
-from hpc_assets.slides.files import find_slides
 
 STATUSES = ("done", "pending", "empty", "quarantined", "excluded")
 
@@ -46,7 +48,7 @@ def count_slides(stage: Stage, graph: Graph, plan: Plan, cohort: str) -> SlideCo
     try:
         if (known := forecast.commit or stage.head(address)) is None:
             # A cohort that was never read is only listed, since hashing it may take hours.
-            ids = {path.stem for path in find_slides(graph.study.cohorts[cohort].slides)}
+            ids = slide_ids(graph.study.cohorts[cohort])
             counts.by_status["pending"], counts.since_served = len(ids), RowChanges(len(ids), 0, 0)
             return counts
         slides = rows(SLIDES, known)

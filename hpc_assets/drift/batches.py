@@ -32,7 +32,7 @@ def batch_shifts(
     size = sorted(slide.size for slide in slides)[len(slides) // 2]
     noise = 1 / len(counts) + 1 / reference.at(size, "patients").item()
     shifts = {}
-    for name in MEASURES:
+    for name in filter(slides[0].p.__contains__, MEASURES):
         mean_p = float(np.average([slide.p[name] for slide in slides], 0, weights))
         further = reference.at(size, "vote_noise").item() if name == "vote_share" else 0
         shifts[name] = raised = _raised(mean_p, noise + further)

@@ -32,6 +32,7 @@ class Comparison(NamedTuple):
     size: int
     """The number of tiles compared."""
     p: dict[str, float]
+    """Without stain, if the slide or the training slides have no pixels."""
     directions: dict[str, Floats]
 
 
@@ -52,9 +53,11 @@ class Reference:
         size = max(size for size in self.sizes if size <= len(sample.hpc))
         usual = Usual(*(self.at(size, name) for name in Usual._fields))
         values, directions = departures(means_of([sample], size, len(usual.hpc_colours)), usual)
+        if not (sample.colour.any() and usual.hpc_colours.any()):
+            del values["stain"], directions["stain"]
         return Comparison(
             size,
-            {name: upper_p(values[name][0], self.at(size, name)) for name in MEASURES},
+            {name: upper_p(rows[0], self.at(size, name)) for name, rows in values.items()},
             {name: rows[0] for name, rows in directions.items()},
         )
 

@@ -18,7 +18,7 @@ class Sample(NamedTuple):
     vote_share: NDArray[np.float32]
     distance: NDArray[np.float32]
     colour: NDArray[np.float32]
-    """The means of L, a and b, and their standard deviations."""
+    """The means of L, a and b, and their standard deviations. All are 0 without pixels."""
 
     def first(self, size: int) -> "Sample":
         return Sample(

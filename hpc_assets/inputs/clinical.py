@@ -21,7 +21,7 @@ from hpc_assets.inputs.portals import LAYOUTS, cut_to_cancer_types, with_gdc_col
 from hpc_assets.inputs.spelling import folded, listed, one_spelling, plain_name, quoted
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.inputs.vocabulary import sex_of, stage_of
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 
 def _is_in_our_names(names: set[str]) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.header import SEARCHED_ROWS, Columns, choose_header
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 SEPARATORS = "\t,;|"
 Row = tuple[int, list[str]]

@@ -11,7 +11,7 @@ from hpc_assets.inputs.grid import Floats
 from hpc_assets.inputs.matrix import Matrix, Profiles, combine, read_matrix
 from hpc_assets.inputs.spelling import listed
 from hpc_assets.inputs.table import is_missing
-from hpc_assets.study.model import ExpressionSource
+from hpc_assets.study.tables import ExpressionSource
 
 # HTSeq's and STAR's tallies of the reads that belong to no gene.
 _TALLY = re.compile(r"__\w+|N_(unmapped|multimapping|noFeature|ambiguous)")

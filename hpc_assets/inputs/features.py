@@ -7,7 +7,7 @@ import numpy as np
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.matrix import Profiles, combine, read_matrix
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 
 def read_features(source: TableSource, patients: Collection[str]) -> Profiles:

@@ -14,7 +14,7 @@ from hpc_assets.inputs.grid_rows import FEATURE_TITLES, PATIENT_TITLES, GridRows
 from hpc_assets.inputs.numbers import NOTATIONS, readings_of
 from hpc_assets.inputs.spelling import plain_name, quoted
 from hpc_assets.inputs.table import apply_conditions, conditions_of, is_missing, trimmed
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 Floats = NDArray[np.floating[Any]]
 Precision = type[np.float32] | type[np.float64]

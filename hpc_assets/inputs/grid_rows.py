@@ -27,7 +27,7 @@ from hpc_assets.inputs.rows import (
 from hpc_assets.inputs.spelling import plain_name
 from hpc_assets.inputs.table import trimmed
 from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 # Each list of titles is in order of preference.
 PATIENT_TITLES = ("patient_id", "patient", "sample_id", "sample", "case_id", "case", "id")

@@ -8,7 +8,7 @@ from typing import TypeVar
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs.layout import Layout, titles_by_name
 from hpc_assets.inputs.spelling import listed, plain_name
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 SEARCHED_ROWS = 100
 Place = TypeVar("Place")

@@ -9,7 +9,7 @@ from hpc_assets.inputs.numbers import read_numbers
 from hpc_assets.inputs.slide_names import without_folder
 from hpc_assets.inputs.spelling import one_spelling, quoted
 from hpc_assets.inputs.table import Table, read_table
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 COLUMNS = Columns(required=("slide_id", "patient_id"), optional="site|mpp")
 SCHEMA = pl.Schema(

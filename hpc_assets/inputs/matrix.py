@@ -15,7 +15,7 @@ from hpc_assets.inputs.orientation import Orientation, orient
 from hpc_assets.inputs.samples import Samples, match_samples
 from hpc_assets.inputs.spelling import listed, plain_name, quoted
 from hpc_assets.inputs.table import is_missing
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 # Columns of numbers that count the rows, and those that describe genes.
 _INDEX = re.compile(r"|index|unnamed_\d+|index_level_\d+")

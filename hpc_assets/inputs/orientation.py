@@ -13,7 +13,7 @@ from hpc_assets.inputs.header import locate, mapped_titles
 from hpc_assets.inputs.ids import PatientIds
 from hpc_assets.inputs.samples import are_barcodes, near_hint
 from hpc_assets.inputs.spelling import listed, plain_name, quoted
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 _HOW_TO_CHOOSE = (
     "name the column that labels the rows, with `columns: {patient_id: ITS NAME}` or "

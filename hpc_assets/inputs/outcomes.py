@@ -10,7 +10,7 @@ from hpc_assets.inputs.numbers import read_numbers
 from hpc_assets.inputs.spelling import listed, quoted
 from hpc_assets.inputs.table import Table
 from hpc_assets.inputs.vocabulary import event_of
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 OUTCOME_COLUMNS = r"\w+_(?:event|days|months|years|time)"
 DAYS_PER = {"days": 1.0, "months": 365.25 / 12, "years": 365.25}

@@ -6,7 +6,7 @@ from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.numbers import read_numbers
 from hpc_assets.inputs.spelling import folded, quoted
 from hpc_assets.inputs.table import Table, read_table
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 COLUMNS = Columns(required=("clustering", "cluster", "decision"), optional="reviewer")
 SCHEMA = pl.Schema(

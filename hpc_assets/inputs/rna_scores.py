@@ -10,7 +10,7 @@ import numpy as np
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.matrix import Matrix, Profiles, combine, read_matrix
 from hpc_assets.inputs.spelling import folded, listed, quoted
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 _ROUNDING = 0.005
 """What a probability with two decimals may be off by."""

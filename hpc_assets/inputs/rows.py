@@ -17,7 +17,7 @@ from hpc_assets.inputs import limits
 from hpc_assets.inputs.delimited import Row, read_delimited
 from hpc_assets.inputs.header import SEARCHED_ROWS, Columns, choose_header
 from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 PARQUET_SIGNATURE = b"PAR1"
 _DAMAGED = (

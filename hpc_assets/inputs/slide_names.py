@@ -3,7 +3,7 @@
 from hpc_assets.slides.files import SLIDE_SUFFIXES
 
 # Manifests made for other pipelines name each slide's feature file.
-_SUFFIXES = SLIDE_SUFFIXES | {".h5", ".pt"}
+_SUFFIXES = SLIDE_SUFFIXES | {".h5", ".hdf5", ".pt"}
 
 
 def without_folder(name: str) -> str:

@@ -14,7 +14,7 @@ from hpc_assets.inputs.numbers import readings_of
 from hpc_assets.inputs.patient_rows import patient_rows
 from hpc_assets.inputs.spelling import folded, listed, one_spelling, plain_name
 from hpc_assets.inputs.table import Table, read_table
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 
 class _WrittenByR(Layout):

@@ -15,7 +15,7 @@ from hpc_assets.inputs.header import Columns, locate, locate_columns, mapped_tit
 from hpc_assets.inputs.layout import Layout
 from hpc_assets.inputs.rows import file_sha256, read_rows
 from hpc_assets.inputs.spelling import folded, listed, plain_name, quoted
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 Value = TypeVar("Value")
 

@@ -12,7 +12,7 @@ from hpc_assets.inputs.layout import Layout
 from hpc_assets.inputs.patient_rows import patient_rows
 from hpc_assets.inputs.spelling import listed, one_spelling, plain_name
 from hpc_assets.inputs.table import Table, read_table
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 MAX_TRAITS = 200
 SCHEMA = pl.Schema(

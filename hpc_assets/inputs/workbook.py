@@ -11,7 +11,7 @@ import polars as pl
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.spelling import folded, listed
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 WORKBOOK_SIGNATURES = (ZIP_SIGNATURE, b"\xd0\xcf\x11\xe0")

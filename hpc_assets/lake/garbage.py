@@ -18,6 +18,7 @@ from hpc_assets.lake.catalog import published
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.names import Names
+from hpc_assets.lake.packs import PARTS
 from hpc_assets.lake.releases import all_releases
 from hpc_assets.lake.store import Lake, read_record
 from hpc_assets.lake.withdrawals import Register
@@ -30,7 +31,7 @@ _KINDS = {
     "per-slide tables": rf"tables/\w+/{_KEY}/{_KEY}\.parquet",
     "slide records": rf"(headers|outlines)/{_KEY}\.json",
     "manifests": rf"commits/\w+/{_KEY}/{_KEY}\.json|heads/[^/]+\.json|catalogs/\d+T\d+\.json",
-    "tile pixels": rf"pixels/[0-9a-f]{{2}}/{_KEY}\.(jpegs|parquet|json)",
+    "tile pixels": rf"pixels/[0-9a-f]{{2}}/{_KEY}\.({'|'.join(PARTS)})",
     "tables": rf"tables/\w+/{_KEY}\.parquet",
     "models": rf"models/\w+/{_KEY}\.safetensors",
     "figures and outlines": rf"documents/{_KEY}\.\w+",

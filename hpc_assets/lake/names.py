@@ -8,7 +8,7 @@ import polars as pl
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import Commit, Stored
-from hpc_assets.lake.packs import Pack
+from hpc_assets.lake.packs import PARTS, Pack
 from hpc_assets.lake.store import read_files
 
 NAMING_COLUMNS = ("pack", "outline")
@@ -25,7 +25,7 @@ def columns_of(file: Path, wanted: tuple[str, ...]) -> pl.DataFrame:
 
 def pack_files(key: str) -> list[str]:
     pack = Pack(Path(), key)
-    return [pack.path(suffix).as_posix() for suffix in ("jpegs", "parquet", "json")]
+    return [pack.path(suffix).as_posix() for suffix in PARTS]
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""A slide's tile pixels: JPEGs end to end in one file, with a Parquet index. Not normalised."""
+"""A slide's tiles in one file, with a Parquet index: JPEGs end to end, or rows of features."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.files import atomic_file
 from hpc_assets.lake.store import read_files
 
+PARTS = ("jpegs", "npy", "parquet", "json")
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -24,7 +26,12 @@ class Pack:
         return self.lake_root / f"pixels/{self.key[:2]}/{self.key}.{suffix}"
 
     def exists(self) -> bool:
-        return self.path("jpegs").exists() and self.path("parquet").exists()
+        has_content = self.path("jpegs").exists() or self.path("npy").exists()
+        return has_content and self.path("parquet").exists()
+
+    def discard(self) -> None:
+        for part in PARTS:
+            self.path(part).unlink(missing_ok=True)
 
     def write(self, tiles: Iterable[tuple[dict[str, Any], NDArray[np.uint8]]], quality: int) -> int:
         """Store each tile's pixels and its row of the index. Returns the number of tiles."""
@@ -39,6 +46,26 @@ class Pack:
         with atomic_file(self.path("parquet")) as file:
             (pl.DataFrame(rows).sort("tile_id") if rows else pl.DataFrame()).write_parquet(file)
         return len(rows)
+
+    def write_features(self, index: pl.DataFrame, blocks: Iterable[NDArray[Any]]) -> None:
+        """The blocks' rows, taken together, are in the order of the index."""
+        with atomic_file(self.path("npy")) as file:
+            for block in blocks:
+                if not file.tell():
+                    shape = (index.height, block.shape[1])
+                    header = {"descr": block.dtype.str, "fortran_order": False, "shape": shape}
+                    np.lib.format.write_array_header_1_0(file, header)
+                file.write(block.tobytes())
+        with atomic_file(self.path("parquet")) as file:
+            index.write_parquet(file)
+
+    def features(self) -> NDArray[Any]:
+        """Mapped, so that only the rows which are used are read."""
+        try:
+            return np.asarray(np.load(self.path("npy"), mmap_mode="r"))
+        except (ValueError, EOFError, FileNotFoundError) as error:
+            message = f"{self.path('npy')} is damaged or gone. Delete what is left, and `hpc run`."
+            raise StudyError(message) from error
 
     def index(self) -> pl.DataFrame:
         return read_files([self.path("parquet")])

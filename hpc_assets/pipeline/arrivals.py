@@ -10,9 +10,13 @@ from hpc_assets.errors import StudyError
 from hpc_assets.folders import printable
 from hpc_assets.inputs.outlines.folder import find_outline_files
 from hpc_assets.lake.files import digest
+from hpc_assets.pipeline.inputs.cohort_files import (
+    cohort_files,
+)
 from hpc_assets.progress import log
-from hpc_assets.slides.files import find_slides, is_settled, stamp
-from hpc_assets.study.model import Study, TableSource
+from hpc_assets.slides.files import is_settled, stamp
+from hpc_assets.study.model import Study
+from hpc_assets.study.tables import TableSource
 
 PATIENCE_SECONDS = 3600
 """How long copying may put a run off."""
@@ -54,7 +58,7 @@ def _sight(paths: list[Path], study: Study) -> Sighting:
 
 
 def _slides(study: Study) -> list[Path]:
-    return [path for cohort in study.cohorts.values() for path in find_slides(cohort.slides)]
+    return [path for cohort in study.cohorts.values() for path in cohort_files(cohort)]
 
 
 def _other_files(study: Study) -> Iterator[Path]:

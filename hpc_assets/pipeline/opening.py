@@ -40,8 +40,10 @@ def graph_of(study: Study, unattended: bool = False) -> Graph:
             f"Release {held.name} is fitted on the cohort '{fitted_on}', which study.yaml lacks. "
             "Put it back, or name a bundle from `hpc export release` as the study's `release`."
         )
+    if held and (conflict := (study := under(study, held.settings)).encoder_conflict):
+        raise StudyError(f"Under release {held.name}, {conflict} in a new release.")
     settle_seconds = study.watch.settle_seconds if unattended else 0
-    return Graph(under(study, held.settings) if held else study, STEPS, held, settle_seconds)
+    return Graph(study, STEPS, held, settle_seconds)
 
 
 def with_summaries(study: Study, release: Release) -> Release:

@@ -30,11 +30,15 @@ def left_out(study: Study) -> Iterator[LeftOut]:
         yield from lacking("Validation of the scores", "clinical", others)
         if discovery and not study.survival.separate_arms:
             yield LeftOut("Arm models and interactions", "survival.separate_arms", ("arm_models",))
+    yield from lacking("Pictures of tiles", "slides", names)
     yield from lacking("Immune correlation", "immune", names)
     yield from lacking("GSEA", "expression", names)
     if study.gene_sets is None and any(cohort.expression for cohort in study.cohorts.values()):
         yield LeftOut("GSEA", "gene_sets")
-    if discovery and not study.subtype_plans:
+    if discovery and discovery.features:
+        of_pixels = ("artefact_clusters", "artefacts", "subtype_model", "subtype_forest")
+        yield LeftOut("Artefacts and subtypes", f"cohorts.{study.discovery}.slides", of_pixels)
+    elif discovery and not study.subtype_plans:
         classifiers = ("subtype_model", "subtype_forest")
         yield LeftOut("Subtypes", f"cohorts.{study.discovery}.subtypes", classifiers)
     subtyped = [name for name, plan in study.subtype_plans.items() if plan.has_region]

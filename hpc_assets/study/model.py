@@ -10,13 +10,14 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from hpc_assets.study.bundle import BUNDLED, Bundle
 from hpc_assets.study.compute import Compute
 from hpc_assets.study.drift import Drift
+from hpc_assets.study.encoder import IMPORTED, TRAINED, Encoder
+from hpc_assets.study.features import FeatureSource
 from hpc_assets.study.paths import StudyPath, from_study_folder
-from hpc_assets.study.presets import PRESETS
+from hpc_assets.study.presets import PRESETS, PRETRAINED
 from hpc_assets.study.settings import (
     Artefacts,
     Atlas,
     Biology,
-    Encoder,
     Folds,
     Maps,
     Section,
@@ -24,6 +25,7 @@ from hpc_assets.study.settings import (
     Tiling,
 )
 from hpc_assets.study.subtyping import CohortPlan, CohortSubtyping, Subtyping, plan_cohort
+from hpc_assets.study.tables import ExpressionSource, TableSource
 from hpc_assets.study.watch import Watch
 
 RELEASE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
@@ -31,32 +33,11 @@ RELEASE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 CohortName = Annotated[str, Field(pattern=r"^\w(\.?[\w -])*\.?$", max_length=64)]
 
 
-class TableSource(Section):
-    path: StudyPath
-    """CSV or TSV (also gzipped), Excel or Parquet."""
-    sheet: str | None = None
-    """Sheet of an Excel file. By default, the first."""
-    columns: dict[str, str] = Field({})
-    """Our column names mapped to the file's, as in `{patient_id: case}`."""
-    where: dict[str, str | tuple[str, ...]] = Field({})
-    """Keep rows whose column has this value, or one of these."""
-    time_unit: Literal["days", "months", "years"] | None = None
-    """Unit of `<endpoint>_time` columns."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_a_bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str | Path) else value
-
-
-class ExpressionSource(TableSource):
-    values: Literal["auto", "counts", "normalised"] = "auto"
-    """`counts` are scaled to counts per million, and `normalised` values are left as they are."""
-
-
 class Cohort(Section):
-    slides: StudyPath
-    """Folder of slides, searched recursively."""
+    slides: StudyPath | None = None
+    """Folder of slides, searched recursively. Required, unless the cohort has `features`."""
+    features: FeatureSource | None = None
+    """Folder of [feature files](features.md), in place of `slides`."""
     manifest: TableSource | None = None
     """Table of `slide_id` and `patient_id`, with optional `site` and `mpp`."""
     clinical: TableSource | None = None
@@ -77,6 +58,21 @@ class Cohort(Section):
     """Folder of tumour outlines, named like their slides."""
     subtyping: CohortSubtyping | None = None
     """Where this cohort departs from `subtyping`."""
+
+    @model_validator(mode="after")
+    def _has_slides_or_features(self) -> Self:
+        if self.slides and self.features:
+            raise ValueError("give `slides` or `features`, not both")
+        if not (self.slides or self.features):
+            raise ValueError("give its folder of `slides`, or of `features`")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        """Of its slides, or of the feature files that stand for them."""
+        folder = self.features.path if self.features else self.slides
+        assert folder
+        return folder
 
 
 class Study(Section):
@@ -123,7 +119,10 @@ class Study(Section):
         # A section whose lines are all commented out is no section.
         sections = (name for name, f in cls.model_fields.items() if isinstance(f.default, Section))
         given = given | {name: {} for name in sections if given.get(name) is None}
+        given["encoder"] = encoder = _named_encoder(given)
         preset = PRESETS.get(str(given.get("preset")), {})
+        if isinstance(encoder, dict) and encoder.get("network", "paper") not in TRAINED:
+            preset = preset | PRETRAINED
         return given | {
             name: defaults | given.get(name, {})
             for name, defaults in preset.items()
@@ -166,6 +165,35 @@ class Study(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _encoder_fits_the_cohorts(self) -> Self:
+        # A release brings its own encoder, and opening the study checks that one.
+        if not self.release:
+            if self.encoder.is_pretrained and "mpp" not in self.tiling.model_fields_set:
+                raise ValueError(
+                    f"state the pixel size at which {self.encoder.network} is to see the tissue, "
+                    "as in `tiling: {mpp: 0.5}`. Its model card gives the one that it learnt at"
+                )
+            if conflict := self.encoder_conflict:
+                raise ValueError(conflict)
+        return self
+
+    @property
+    def encoder_conflict(self) -> str | None:
+        """Why some cohort cannot be embedded as the others are."""
+        for name, cohort in self.cohorts.items():
+            if cohort.slides and self.encoder.network == IMPORTED:
+                return (
+                    f"the cohort '{name}' has slides, but the models take imported features. Give "
+                    "it `features`, or name the model that made them as encoder.network"
+                )
+            if cohort.features and self.encoder.is_trained:
+                return (
+                    f"the cohort '{name}' has `features`, but the encoder is Barlow Twins. Give "
+                    "it `slides`, or name the model that made them as encoder.network"
+                )
+        return None
+
     @property
     def bundle(self) -> Bundle | None:
         """Set once the study is opened under a release that was fitted elsewhere."""
@@ -187,6 +215,12 @@ class Study(Section):
         return study
 
     @property
+    def rests_on_features(self) -> bool:
+        """The discovery cohort has no slides or, under a bundle, none has."""
+        names = self.cohorts.keys() if self.discovery == BUNDLED else [self.discovery]
+        return all(self.cohorts[name].features for name in names)
+
+    @property
     def fold_names(self) -> list[str]:
         return [*map(str, range(self.folds.count)), "all"]
 
@@ -203,8 +237,9 @@ class Study(Section):
 
     @property
     def subtype_plans(self) -> dict[str, CohortPlan]:
-        """By cohort. There are none unless the discovery cohort, or the bundle, has subtypes."""
-        discovery = self.cohorts.get(self.discovery)
+        """By cohort with slides. There are none unless discovery, or the bundle, has subtypes."""
+        with_slides = {name: cohort for name, cohort in self.cohorts.items() if cohort.slides}
+        discovery = with_slides.get(self.discovery)
         if not (self.bundle.classes if self.bundle else discovery and discovery.subtypes):
             return {}
         return {
@@ -212,9 +247,9 @@ class Study(Section):
                 self.subtyping,
                 cohort.subtyping or CohortSubtyping(),
                 has_outlines=cohort.annotations is not None,
-                can_adapt=len(self.release_cohorts or self.cohorts) > 1 or self.bundle is not None,
+                can_adapt=len(self.release_cohorts or with_slides) > 1 or self.bundle is not None,
             )
-            for name, cohort in self.cohorts.items()
+            for name, cohort in with_slides.items()
         }
 
     @property
@@ -222,3 +257,14 @@ class Study(Section):
         """Without normalisation, subtype models do not depend on its target."""
         used = {"stain_mean", "stain_sd", "stain_max_gain"}
         return self.tiling.model_dump(include=used) if self.subtyping.stain != "none" else {}
+
+
+def _named_encoder(given: dict[str, Any]) -> Any:
+    """`encoder: NAME` is short for its `network`, which discovery's `features` make `imported`."""
+    encoder, cohorts = given["encoder"], given.get("cohorts")
+    if isinstance(encoder, str):
+        return {"network": encoder}
+    discovery = cohorts.get(str(given.get("discovery"))) if isinstance(cohorts, dict) else None
+    if isinstance(encoder, dict) and isinstance(discovery, dict) and discovery.get("features"):
+        return {"network": IMPORTED} | encoder
+    return encoder

@@ -1,9 +1,11 @@
 """Paths in `study.yaml`, which are relative to it."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import AfterValidator, ValidationInfo, model_validator
+
+from hpc_assets.study.settings import Section
 
 
 def from_study_folder(path: Path, info: ValidationInfo) -> Path:
@@ -12,3 +14,12 @@ def from_study_folder(path: Path, info: ValidationInfo) -> Path:
 
 
 StudyPath = Annotated[Path, AfterValidator(from_study_folder)]
+
+
+class Source(Section):
+    """An input that is given as a path, or as a `path` with further keys."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value

@@ -30,7 +30,8 @@ def under(study: Study, pinned: dict[str, Any]) -> Study:
         if isinstance(own := getattr(study, name), Section):
             is_free = pinned["discovery"] == BUNDLED and name == "subtyping"
             kept = own.model_dump(include=DEFAULTS_ONLY, exclude_unset=True) if is_free else {}
-            value = type(own).model_validate(own.model_dump() | value | kept)
+            free = {} if _PINNED[name] is True else own.model_dump()
+            value = type(own).model_validate(free | value | kept)
         changes[name] = value
     changes["cohorts"] = cohorts = dict(study.cohorts)
     for name in cohorts.keys() & pinned.get("cohorts", {}).keys():

@@ -35,3 +35,6 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         },
     },
 }
+
+# Pretrained models learnt from 224 px tiles in their scanned colours, at a pixel size of their own.
+PRETRAINED: dict[str, dict[str, Any]] = {"tiling": {"stain": "none"}, "encoder": {}}

@@ -1,8 +1,8 @@
 """The method's settings. Defaults are the `paper` preset; docs/study.md is built from them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -43,49 +43,6 @@ class Tiling(Section):
     """Target standard deviations of L, a and b."""
     stain_max_gain: float = Field(4, ge=1)
     """The most that normalisation may stretch a channel."""
-
-
-class Encoder(Section):
-    network: Literal["paper", "small"] = "paper"
-    """`paper`, the ResNet with self-attention, or `small`."""
-    dimensions: int = Field(128, ge=2, le=4096)
-    """Length of z, the embedding."""
-    tiles: int = Field(250_000, ge=2)
-    """Random discovery tiles to train on."""
-    batch_size: int = Field(64, ge=2, le=8192)
-    """Tiles in a training step."""
-    epochs: int = Field(60, ge=1)
-    """Passes over the training tiles."""
-    max_steps: int | None = Field(None, ge=1)
-    """Stop after this many steps, if that comes before the last epoch."""
-    learning_rate: Positive = 5e-4
-    """Adam's step size."""
-    schedule: Literal["constant", "cosine"] = "constant"
-    """Keep the learning rate `constant`, or let it fall to zero along a `cosine`."""
-    beta1: float = Field(0.5, ge=0, lt=1)
-    """Adam's first-moment decay."""
-    off_diagonal_weight: Positive = 0.005
-    """Weight of the redundancy term in the Barlow Twins loss."""
-    crop_area: tuple[Share, Share] = (0.75, 1.0)
-    """Least and greatest share of the tile's area in a view."""
-    view_size: float = Field(1.0, ge=0.25, le=1)
-    """A view's side in pixels, as a share of the tile's."""
-    jitter: tuple[Share, Share, Share, Share] = (0.8, 0.8, 0.8, 0.2)
-    """Strength of the jitter in brightness, contrast, saturation and hue."""
-    jitter_probability: Share = 0.8
-    """Share of views that are jittered."""
-    grey_probability: Share = 0.2
-    """Share of views that are turned grey."""
-    focus_jitter: Share = 0
-    """Strength of the jitter in sharpness. At 1, a view may be a 3x3 blur of its tile."""
-
-    @model_validator(mode="after")
-    def _views_fit_the_network(self) -> Self:
-        if not 0 < self.crop_area[0] <= self.crop_area[1]:
-            raise ValueError("crop_area must be [least, greatest], both above 0")
-        if self.network == "paper" and self.view_size != 1:
-            raise ValueError("the paper network takes whole-size views; set view_size to 1")
-        return self
 
 
 class Folds(Section):

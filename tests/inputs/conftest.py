@@ -1,7 +1,7 @@
 import pytest
 import xlsxwriter
 
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 
 @pytest.fixture

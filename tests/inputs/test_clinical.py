@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs.clinical import read_clinical
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 OS = "patient_id,os_days,os_event\n"
 

@@ -3,7 +3,7 @@ import pytest
 
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs.expression import read_expression_table
-from hpc_assets.study.model import ExpressionSource
+from hpc_assets.study.tables import ExpressionSource
 
 RNG = np.random.default_rng(0)
 COUNTS = RNG.poisson(RNG.lognormal(8, 1.5, (600, 1)) * [1, 2, 4]) + 1.0

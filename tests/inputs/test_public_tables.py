@@ -13,7 +13,7 @@ from hpc_assets.inputs.gene_sets import read_gmt
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides
 from hpc_assets.inputs.subtypes import read_subtypes
-from hpc_assets.study.model import ExpressionSource, TableSource
+from hpc_assets.study.tables import ExpressionSource, TableSource
 
 CDR = "TCGA-CDR-SupplementalTableS1.xlsx"
 GDC = "gdc_COAD_clinical.tsv"

@@ -12,7 +12,7 @@ from hpc_assets.errors import StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.table import read_table
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 COLUMNS = Columns(required=("patient_id",), optional="age|site")
 CLEAN = "patient_id,age,site\n007,61,Zürich\nP2,,Leeds\n"

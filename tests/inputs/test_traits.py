@@ -3,7 +3,7 @@ import pytest
 
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs.traits import MAX_TRAITS, read_traits
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 
 def values(traits):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.inputs.subtypes import read_subtypes
 from hpc_assets.inputs.traits import SCHEMA, read_traits
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 from hpc_assets.subtypes.traits import compare_traits
 
 

@@ -47,6 +47,8 @@ class Export:
 
     def holds(self) -> Iterator[str]:
         yield "the encoder, the artefact filter and the drift reference"
+        if (encoder := self._graph.study.encoder).is_pretrained:
+            yield f"the weights of {encoder.network}, whose licence may forbid passing them on"
         yield "the atlases, with the vectors of their sampled tiles"
         if self._read(COX_MODEL).height:
             yield f"the Cox models of '{self._graph.study.survival.endpoint}'"

@@ -9,7 +9,7 @@ from hpc_assets.study.model import Study
 
 def unmet_subtyping(study: Study, cohort: str) -> Iterator[Problem]:
     bundle, plan, given = study.bundle, study.subtype_plans.get(cohort), study.cohorts[cohort]
-    if bundle is None:
+    if bundle is None or given.features:
         return
     if plan is None:
         if given.subtypes or given.annotations or given.subtyping:

@@ -31,11 +31,12 @@ def profile_slides(work: Work, shards: Mapping[str, Path], reference: Reference)
 
 
 def comparisons(profiles: pl.DataFrame) -> list[Comparison]:
+    measured = [name for name in MEASURES if not profiles[f"{name}_z"].has_nulls()]
     return [
         Comparison(
             row["n_compared"],
-            {name: _NORMAL.cdf(-row[f"{name}_z"]) for name in MEASURES},
-            {name: np.array(row[name]) for name in VECTOR_MEASURES},
+            {name: _NORMAL.cdf(-row[f"{name}_z"]) for name in measured},
+            {name: np.array(row[name]) for name in VECTOR_MEASURES if name in measured},
         )
         for row in profiles.iter_rows(named=True)
     ]
@@ -51,8 +52,6 @@ def _profile(shard: Path, reference: Reference) -> list[object]:
     if not len((sample := read_sample(shard)).hpc):
         return [0, *[None] * (len(MEASURES) + len(VECTOR_MEASURES))]
     found = reference.compare(sample)
-    return [
-        found.size,
-        *(0 - _NORMAL.inv_cdf(found.p[name]) for name in MEASURES),
-        *(found.directions[name].tolist() for name in VECTOR_MEASURES),
-    ]
+    z = {name: 0 - _NORMAL.inv_cdf(p) for name, p in found.p.items()}
+    directions = {name: each.tolist() for name, each in found.directions.items()}
+    return [found.size, *map(z.get, MEASURES), *map(directions.get, VECTOR_MEASURES)]

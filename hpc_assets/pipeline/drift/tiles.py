@@ -40,7 +40,7 @@ DRIFT_TILES = Table(
         c.HPC,
         Column("vote_share", "FLOAT", "Share of the K nearest atlas tiles in that HPC."),
         Column("distance", "FLOAT", "Mean distance of the embedding from theirs."),
-        Column("colour", "FLOAT[]", "Means, then standard deviations, of L, a and b, as scanned."),
+        Column("colour", "FLOAT[]", "Means, then SDs, of L, a and b as scanned; 0 without pixels."),
     ),
     key=("cohort", "slide_id", "position"),
 )
@@ -105,7 +105,9 @@ def _load_placer(path: Path, column: int, most_own: int) -> Callable[[_Slide], p
         rows = draw_rows(len(ids), int(slide.pack.key, 16))
         hpc, vote_share, distance = placer(z[rows], np.array(slide.own_rows, np.int32))
         placed = {"tile_id": ids[rows], "hpc": hpc, "vote_share": vote_share, "distance": distance}
-        colours = slide.pack.index().select("tile_id", colour=pl.concat_list("lab_mean", "lab_sd"))
+        index = slide.pack.index()
+        colour = pl.concat_list("lab_mean", "lab_sd") if "lab_mean" in index else pl.lit([0.0] * 6)
+        colours = index.select("tile_id", colour=colour)
         return pl.DataFrame(placed).with_row_index("position").join(colours, on="tile_id")
 
     return place

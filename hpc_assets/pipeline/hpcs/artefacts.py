@@ -123,7 +123,7 @@ def artefact_clusters(work: Work) -> None:
     study = work.study
     work.write_parts(ARTEFACT_CLUSTERS, [])
     work.write_parts(ARTEFACT_SAMPLE, [])
-    if not study.artefacts.enabled:
+    if not study.artefacts.enabled or study.rests_on_features:
         return
     tiles, z = sample_tiles(work.at(fold="0"), flags={})
     if len(z) <= FEWEST_NEIGHBOURS:
@@ -197,6 +197,9 @@ def artefacts(work: Work) -> None:
 def tile_scores(pack: Pack, tile_ids: pl.Series) -> pl.DataFrame:
     """Blur, pen and background. The few tiles that may be inked get a closer look."""
     tiles = pack.index().filter(pl.col("tile_id").is_in(tile_ids.to_list()))
+    if tiles["pen"].has_nulls():
+        # Imported features have no pixels to find fault with.
+        return tiles.select(pl.col(FAULTS).fill_null(0).cast(pl.Float32))
     ink = [
         ink_score(pack.read(offset, length)) if pen > _TRACE_OF_PEN else pen
         for pen, offset, length in tiles["pen", "offset", "length"].rows()

@@ -43,8 +43,9 @@ HPC_GALLERY = Table(
 def hpc_gallery(work: Work) -> None:
     """Tiles of each HPC, from different patients."""
     study = work.study
+    patients = _patients(work) if study.cohorts[work.cohort].slides else iter(())
     work.write_parts(
-        HPC_GALLERY, [pick_tiles(_patients(work), "hpc", study.maps.gallery_tiles, study.seed)]
+        HPC_GALLERY, [pick_tiles(patients, "hpc", study.maps.gallery_tiles, study.seed)]
     )
 
 

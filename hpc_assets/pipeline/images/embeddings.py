@@ -1,6 +1,7 @@
 """The encoder applied to each slide's tiles, for every cohort and for the training set."""
 
 from collections.abc import Callable
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from hpc_assets.errors import StudyError
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
@@ -16,10 +16,13 @@ from hpc_assets.lake.step import Step, Work, settings_of
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.images.encoder import ENCODER
-from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
+from hpc_assets.pipeline.images.features import embedded_batches, feature_packs
+from hpc_assets.pipeline.images.model_file import read_description, read_projection
+from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.sharding import slide_shards
-from hpc_assets.study.settings import Encoder, Tiling
+from hpc_assets.study.encoder import Encoder
+from hpc_assets.study.settings import Tiling
 
 _VERSION = 1
 
@@ -30,20 +33,41 @@ EMBEDDINGS = Table(
     key=("cohort", "slide_id", "tile_id"),
 )
 TRAINING_EMBEDDINGS = EMBEDDINGS.again("training_embeddings", "The pinned tiles' vectors.")
+SLIDE_FEATURES = Table(
+    "slide_features",
+    "Each slide's features before the projection. Empty when Barlow Twins is trained.",
+    (
+        c.COHORT,
+        c.SLIDE_ID,
+        Column("encoder", "VARCHAR", "The model that gave them."),
+        Column("width", "INTEGER", "Features of each tile."),
+        Column("tile_um", "DOUBLE", "A tile's side in micrometres, as the encoder was fitted."),
+        replace(c.PACK, description="Content key of the stored features."),
+    ),
+    key=("cohort", "slide_id"),
+)
 
 
 @Step(
     group="apply",
-    writes=(EMBEDDINGS,),
+    writes=(EMBEDDINGS, SLIDE_FEATURES),
     reads=(SLIDE_TILING, ENCODER),
     partitioned_by=("cohort",),
     settings=STAIN_SETTINGS,
-    version=_VERSION,
+    version=2,
     lock="device",
 )
 def embeddings(work: Work) -> None:
     """The encoder's vector for each stain-normalised tile. Only new slides are computed."""
-    work.write_shards(EMBEDDINGS, embed_slides(work, work.read(SLIDE_TILING)))
+    tiling = work.read(SLIDE_TILING)
+    work.write_shards(EMBEDDINGS, embed_slides(work, tiling))
+    work.write(SLIDE_FEATURES, SLIDE_FEATURES.empty())
+    if not work.study.encoder.is_trained:
+        kind = astuple(read_description(_model(work)).kind)
+        packs = feature_packs(work, packs_by_slide(work, tiling), _model(work))
+        rows = [(work.cohort, slide_id, *kind, pack.key) for slide_id, pack in packs.items()]
+        work.write(SLIDE_FEATURES, SLIDE_FEATURES.from_rows(rows))
+        work.name_files(SLIDE_FEATURES, (pack.path("npy") for pack in packs.values()))
 
 
 @Step(
@@ -67,15 +91,29 @@ def read_vectors(shard: Path) -> tuple[pl.Series, NDArray[np.float32]]:
 def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
     study, packs = work.study, packs_by_slide(work, tiling)
     recipe = digest(_VERSION, work.only(ENCODER).key, settings_of(study, STAIN_SETTINGS))
-    weights = work.lake.root / str(work.only(ENCODER).model)
+    keys = {slide_id: digest(recipe, pack.key) for slide_id, pack in packs.items()}
+    if not study.encoder.is_trained:
+        features, load = feature_packs(work, packs, _model(work)), partial(_projector, _model(work))
+        return slide_shards(work, "Projecting slides", EMBEDDINGS, keys, features.__getitem__, load)
     return slide_shards(
         work,
         "Embedding slides",
         EMBEDDINGS,
-        {slide_id: digest(recipe, pack.key) for slide_id, pack in packs.items()},
+        keys,
         lambda slide_id: (slide_id, packs[slide_id]),
-        partial(_load_encoder, weights, study.encoder, study.tiling, study.compute.device),
+        partial(_load_encoder, _model(work), study.encoder, study.tiling, study.compute.device),
         uses_device=True,
+    )
+
+
+def _model(work: Work) -> Path:
+    return work.lake.root / str(work.only(ENCODER).model)
+
+
+def _projector(model: Path) -> Callable[[Pack], pl.DataFrame]:
+    project = read_projection(model)
+    return lambda pack: pl.DataFrame(
+        {"tile_id": pack.index()["tile_id"], "embedding": project(pack.features())}
     )
 
 
@@ -92,16 +130,7 @@ def _load_encoder(
     embedder = Embedder(network, load(weights.read_bytes()), choose_device(device))
 
     def embed(slide: tuple[str, Pack]) -> pl.DataFrame:
-        slide_id, pack = slide
-        ids = pack.index()["tile_id"]
-        tiles = TileReader([(pack, np.arange(len(ids)))], tiling, is_reread=False)
-        pixels = tiles.in_order(embedder.batch_size(tiling.tile_px), f"Batches of {slide_id}")
-        z = np.concatenate([embedder(batch) for batch in pixels])
-        if not np.isfinite(z).all():
-            raise StudyError(
-                f"The encoder overflowed on slide {slide_id}. Set compute.device to cpu, or "
-                "lower encoder.learning_rate in study.yaml."
-            )
-        return pl.DataFrame({"tile_id": ids, "embedding": z})
+        z = np.concatenate(list(embedded_batches(embedder, *slide, tiling, tiling.tile_px)))
+        return pl.DataFrame({"tile_id": slide[1].index()["tile_id"], "embedding": z})
 
     return embed

@@ -1,4 +1,4 @@
-"""Training the Barlow Twins encoder on the pinned tiles."""
+"""The encoder: Barlow Twins trained on the pinned tiles, or one that is taken as it is."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,12 +10,14 @@ from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
+from hpc_assets.pipeline.images.pretrained import adopt_encoder
 from hpc_assets.pipeline.images.tiles import TRAINING_PACKS
 from hpc_assets.pipeline.images.training import train
+from hpc_assets.pipeline.inputs.training_set import ENCODER_WEIGHTS
 from hpc_assets.pipeline.sampling import sample_rows
 from hpc_assets.progress import log
+from hpc_assets.study.encoder import Encoder
 from hpc_assets.study.model import Study
-from hpc_assets.study.settings import Encoder
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 ENCODER = Table(
     "encoder",
-    "The encoder's training curve.",
+    "The encoder's training curve. Empty for a pretrained one, and for imported features.",
     (
         Column("step", "INTEGER", "Training step, from 1."),
         Column("loss", "DOUBLE", "Barlow Twins loss on the step's batch."),
@@ -39,23 +41,32 @@ ENCODER = Table(
     writes=(ENCODER,),
     models=(ENCODER,),
     reads=(TRAINING_PACKS,),
+    also_reads=lambda study: (ENCODER_WEIGHTS,) if study.encoder.weights else (),
     settings=("encoder", "seed", *STAIN_SETTINGS),
     checks={"loss_fell": "The loss in the last tenth of training is below that in the first."},
     lock="device",
 )
 def encoder(work: Work) -> None:
-    """Barlow Twins, trained without labels on random discovery tiles. It resumes if stopped."""
+    """Barlow Twins, trained without labels on random discovery tiles. It resumes if stopped.
+
+    With a pretrained model or imported features, only their projection is fitted.
+    """
+    study, packs = work.study, work.read(TRAINING_PACKS)
+    rows = sample_rows(packs["n_tiles"].to_list(), study.encoder.tiles, [study.seed])
+    sample = list(zip((Pack(work.lake.root, key) for key in packs["pack"]), rows, strict=True))
+    if study.encoder.is_trained:
+        _train_barlow_twins(work, TileReader(sample, study.tiling, is_reread=True))
+    else:
+        work.write(ENCODER, ENCODER.empty(), adopt_encoder(work, sample))
+
+
+def _train_barlow_twins(work: Work, tiles: TileReader) -> None:
     from safetensors.torch import save
 
     from hpc_assets.encoder.device import choose_device
     from hpc_assets.encoder.loop import part
 
     study, settings = work.study, work.study.encoder
-    packs = work.read(TRAINING_PACKS)
-    rows = sample_rows(packs["n_tiles"].to_list(), settings.tiles, [study.seed])
-    chosen = zip((Pack(work.lake.root, key) for key in packs["pack"]), rows, strict=True)
-    tiles = TileReader(chosen, study.tiling, is_reread=True)
-
     device, plan = choose_device(study.compute.device), _plan(study, len(tiles))
     log.info(f"Training the {settings.network} network for {plan.steps:,} steps on {device}")
     new_trainer = partial(_new_trainer, settings, study.tiling.tile_px, plan)

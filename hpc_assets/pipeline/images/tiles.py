@@ -1,15 +1,19 @@
 """Tissue tiles, for every cohort and for the training set. Both share one cache."""
 
 from collections.abc import Callable
+from functools import partial
 
 import polars as pl
 
+from hpc_assets.encoder.known import canonical_name
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
-from hpc_assets.lake.step import Step, Work
+from hpc_assets.lake.step import Step, Work, settings_of
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION, pack_slides
+from hpc_assets.pipeline.images.cutting import Cutter
+from hpc_assets.pipeline.images.importing import import_features
+from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION, Cut, pack_each
 from hpc_assets.pipeline.images.retries import retried_in
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
@@ -22,15 +26,18 @@ PINNED_SLIDES_CHECK = {
 
 TILES = Table(
     "tiles",
-    "Every tissue tile. Its scores are measured before stain normalisation.",
+    "Every tissue tile. Its scores are measured before stain normalisation, and are null for "
+    "imported features.",
     (
         c.COHORT,
         c.SLIDE_ID,
         c.TILE_ID,
         *c.TILE_BOX,
-        Column("background", "FLOAT", "Share of the pixels that are not tissue."),
-        Column("blur", "FLOAT", "Share of the gradient that survives smoothing; 1 is blurred."),
-        Column("pen", "FLOAT", "Share of the pixels in ink colours."),
+        Column("background", "FLOAT", "Share of the pixels that are not tissue.", True),
+        Column(
+            "blur", "FLOAT", "Share of the gradient that survives smoothing; 1 is blurred.", True
+        ),
+        Column("pen", "FLOAT", "Share of the pixels in ink colours.", True),
     ),
     key=("cohort", "slide_id", "tile_id"),
 )
@@ -99,7 +106,7 @@ def tiles(work: Work) -> None:
 )
 def training_tiles(work: Work) -> None:
     """Tissue tiles of the pinned slides."""
-    pinned, folder = work.read(TRAINING_SET), work.study.cohorts[work.cohort].slides
+    pinned, folder = work.read(TRAINING_SET), work.study.cohorts[work.cohort].folder
     tiling = pack_pinned(work, pinned)
     done = tiling.filter(status="done")
     if (count := done["n_tiles"].sum()) < 3:
@@ -111,9 +118,22 @@ def training_tiles(work: Work) -> None:
     work.write(TRAINING_PACKS, done.select("pack", "n_tiles"))
 
 
+def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
+    """In the tiles that the HPCs are made of."""
+    study = work.study
+    if source := study.cohorts[work.cohort].features:
+        recipe = [source.tile_px, source.tile_um, canonical_name(source.encoder or "")]
+        cut = Cut(recipe, lambda: partial(import_features, source))
+    else:
+        cut = Cut(settings_of(study, PIXEL_SETTINGS), lambda: Cutter(study.tiling))
+    return pack_each(work, slides, [cut] * slides.height)
+
+
 def pack_pinned(work: Work, pinned: pl.DataFrame) -> pl.DataFrame:
-    folder, target = work.study.cohorts[work.cohort].slides, work.study.tiling.mpp
-    if coarse := pinned.filter(pl.col("mpp") > target * LEVEL_TOLERANCE)["slide_id"].to_list():
+    cohort = work.study.cohorts[work.cohort]
+    folder, target = cohort.folder, work.study.tiling.mpp
+    coarse = pinned.filter(pl.col("mpp") > target * LEVEL_TOLERANCE)["slide_id"].to_list()
+    if coarse and cohort.slides:
         raise StudyError(
             f"{len(coarse)} pinned slides in {folder}, such as {coarse[0]}, are coarser than "
             f"tiling.mpp ({target:g}). Raise it, or leave them out with `hpc run --refit`."

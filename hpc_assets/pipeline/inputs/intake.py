@@ -4,6 +4,7 @@ from hpc_assets.errors import Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.inputs.feature_cohorts import check_feature_cohort
 from hpc_assets.pipeline.inputs.removals import account_for_removals
 from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
 
@@ -113,7 +114,7 @@ def slides(work: Work) -> None:
     """Whole-slide images, each with its patient, true pixel size and content hash."""
     roster = list_slides(work, clinical_of(work))
     account_for_removals(work, SLIDES, roster.slides)
-    work.report("slides_are_usable", *roster.unusable)
+    work.report("slides_are_usable", *roster.unusable, *check_feature_cohort(work, roster.slides))
     work.report("ids_match", *roster.unmatched)
     work.write(SLIDES, roster.slides.with_columns(n_tiles=None))
 

@@ -20,7 +20,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import COHORTS, PATIENTS, SLIDES
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 
 GENE = Column("gene", "VARCHAR", "The gene's symbol.")
 

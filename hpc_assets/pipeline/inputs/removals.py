@@ -15,7 +15,7 @@ def account_for_removals(work: Work, table: Table, now: pl.DataFrame) -> None:
     """A slide that was renamed, moved or replaced is not removed."""
     if work.previous is None or not work.lake.is_intact(work.previous):
         return
-    folder = work.study.cohorts[work.cohort].slides
+    folder = work.study.cohorts[work.cohort].folder
     before = work.lake.read(table, [work.previous.tables[table.name]])
     unlisted = before.join(now, on="slide_id", how="anti").join(now, on="sha256", how="anti")
     gone = [path for path in unlisted["path"] if not os.path.lexists(folder / path)]

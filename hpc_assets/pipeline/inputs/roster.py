@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 
 import polars as pl
 
 from hpc_assets.errors import Problem
 from hpc_assets.folders import printable
 from hpc_assets.inputs.clinical import Clinical, read_clinical
+from hpc_assets.inputs.feature_files import scale_of
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides, with_slideless_grouped
 from hpc_assets.lake.step import Work
+from hpc_assets.pipeline.inputs.cohort_files import (
+    slide_id_of,
+    slide_patients,
+)
 from hpc_assets.pipeline.inputs.slide_files import SlideFile, read_slide_files
 from hpc_assets.pipeline.withdrawal import intake as withdrawn
-from hpc_assets.slides.files import find_slides
 from hpc_assets.slides.header import BadSlideError, true_mpp
 from hpc_assets.study.model import Cohort, Study
 
@@ -52,22 +55,14 @@ def cohort_clinical(study: Study, cohort: Cohort) -> Clinical | None:
     return read_clinical(cohort.clinical, covariates, partial(slide_patients, cohort))
 
 
-def slide_patients(cohort: Cohort) -> set[str]:
-    """From the file names and the manifest alone, so no slide is opened."""
-    slide_ids = sorted({Path(printable(path)).stem for path in find_slides(cohort.slides)})
-    manifest = read_manifest(cohort.manifest) if cohort.manifest else None
-    matching = match_slides(slide_ids, manifest, None, cohort.frozen_sections)
-    return set(matching.slides["patient_id"].drop_nulls())
-
-
 def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     cohort = work.study.cohorts[work.cohort]
     unmatched: list[Problem] = []
     manifest = read_manifest(cohort.manifest, problems=unmatched) if cohort.manifest else None
     by_id: dict[str, dict[str, SlideFile]] = defaultdict(dict)
     for path, file in read_slide_files(work).items():
-        name = printable(path.relative_to(cohort.slides))
-        by_id[Path(name).stem][name] = file
+        name = printable(path.relative_to(cohort.folder))
+        by_id[slide_id_of(path)][name] = file
     patients = clinical.patients if clinical else None
     manifest = withdrawn.remaining_manifest(work, manifest, set(by_id))
     matching = match_slides(sorted(by_id), manifest, patients, cohort.frozen_sections)
@@ -81,7 +76,7 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
         first, *others = files
         slide = _Slide(slide_id, patient_id, site, first, files[first].sha256)
         try:
-            slide.mpp = _pixel_size(files, stated_mpp, work.study.tiling.mpp)
+            slide.mpp = _pixel_size(work, files, stated_mpp)
         except BadSlideError as error:
             slide.status, slide.reason = "quarantined", str(error)
         if exclusion:
@@ -113,13 +108,15 @@ def list_patients(slides: pl.DataFrame, clinical: Clinical | None) -> pl.DataFra
     return patients.with_columns(site=pl.coalesce("site", "slide_site")).drop("slide_site")
 
 
-def _pixel_size(files: dict[str, SlideFile], stated: float | None, target: float) -> float:
+def _pixel_size(work: Work, files: dict[str, SlideFile], stated: float | None) -> float:
     file, *others = files.values()
     if any(other.sha256 != file.sha256 for other in others):
         raise BadSlideError(f"Different files share this id: {', '.join(files)}. Rename one.")
+    if file.features and (source := work.study.cohorts[work.cohort].features):
+        return scale_of(file.features, source, stated).mpp
     if file.header is None:
         raise BadSlideError(file.fault)
-    return true_mpp(file.header, stated, target)
+    return true_mpp(file.header, stated, work.study.tiling.mpp)
 
 
 def _exclude_copies(slides: list[_Slide], known_patients: set[str]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES, FeatureHeader, read_feature_header
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_record
@@ -24,6 +25,8 @@ class SlideFile(BaseModel):
     stamp: list[int] = []
     sha256: str | None = None
     header: Header | None = None
+    features: FeatureHeader | None = None
+    """In place of the header, if a feature file stands for the slide."""
     fault: str | None = None
     lost_within_s: float | None = None
     """The time limit under which reading it crashed or hung."""
@@ -75,14 +78,18 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
 def _read(item: tuple[Path, list[int]]) -> SlideFile:
     path, before = item
     try:
-        header, sha256 = read_header(path), content_hash(path)
+        if path.suffix.lower() in FEATURE_SUFFIXES:
+            file = SlideFile(features=read_feature_header(path))
+        else:
+            file = SlideFile(header=read_header(path))
+        file.stamp, file.sha256 = before, content_hash(path)
         if stamp(path) != before:
             return SlideFile(fault=STILL_CHANGING)
     except BadSlideError as error:
         return SlideFile(fault=str(error))
     except OSError as error:
         return SlideFile(fault=_unreadable(error))
-    return SlideFile(stamp=before, sha256=sha256, header=header)
+    return file
 
 
 def _unreadable(error: OSError) -> str:

@@ -8,6 +8,7 @@ import polars as pl
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.step import Work, settings_of
+from hpc_assets.pipeline.images.cutting import Cutter
 from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, Cut, pack_each
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
 from hpc_assets.pipeline.inputs.pins import REFIT
@@ -86,9 +87,9 @@ def _kept(outline: Path) -> Path:
 
 def _cut(study: Study, scale: float, key: str, file: Callable[[], Path] | None) -> Cut:
     settings = study.subtyping
-    return Cut(
-        stored_tiling(study, scale),
-        [settings_of(study, _RECIPE), scale, key],
-        settings.overlap,
-        (lambda: Region(file(), settings.min_inside)) if file else None,
-    )
+
+    def cutter() -> Cutter:
+        region = Region(file(), settings.min_inside) if file else None
+        return Cutter(stored_tiling(study, scale), settings.overlap, region)
+
+    return Cut([settings_of(study, _RECIPE), scale, key], cutter)

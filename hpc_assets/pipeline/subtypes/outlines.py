@@ -19,9 +19,11 @@ from hpc_assets.inputs.spelling import listed
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.inputs.cohort_files import (
+    slide_ids,
+)
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.subtypes.tracing import Source, Traced, outline_sha256, trace_outlines
-from hpc_assets.slides.files import find_slides
 
 OUTLINES = Table(
     "outlines",
@@ -106,13 +108,9 @@ def _row(slide: str, file: str | None, traced: Traced, mpp: float) -> tuple[obje
     return slide, file, traced.outline, area, reason
 
 
-def _slide_ids(work: Work) -> set[str]:
-    """Of unusable slides too, whose outlines must not pass to a slide with a similar name."""
-    return {printable(path.stem) for path in find_slides(work.study.cohorts[work.cohort].slides)}
-
-
 def _files(work: Work, folder: Path) -> OutlineFiles:
-    return match_outline_files(folder, _slide_ids(work))
+    # Of unusable slides too, whose outlines must not pass to a slide with a similar name.
+    return match_outline_files(folder, slide_ids(work.study.cohorts[work.cohort]))
 
 
 def _name(folder: Path, file: Path) -> str:
@@ -140,7 +138,7 @@ def _only_file(folder: Path, files: list[Path]) -> tuple[Path, str]:
 
 def _strays(work: Work, folder: Path) -> Iterator[Problem]:
     files = _files(work, folder)
-    near = NearIds(_slide_ids(work) - files.by_slide.keys())
+    near = NearIds(slide_ids(work.study.cohorts[work.cohort]) - files.by_slide.keys())
     for file in files.strays:
         hint = near.hint(slide_id_in(printable(file.stem)))
         message = f"It is named after no slide, and is not used.{hint} Rename it, or remove it."

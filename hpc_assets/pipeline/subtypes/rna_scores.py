@@ -13,7 +13,7 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import PATIENTS
 from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.subtypes.tables import SUBTYPE
-from hpc_assets.study.model import TableSource
+from hpc_assets.study.tables import TableSource
 from hpc_assets.subtypes.similarity import calls_of
 
 _CHECK = "rna_scores_are_used_whole"

@@ -195,7 +195,7 @@ def _account_for(work: Work, tiling: pl.DataFrame) -> None:
     if gone := tiling.filter(status="pending")["slide_id"].to_list():
         raise StudyError(
             f"{len(gone)} pinned slides, such as {gone[0]}, have changed or left "
-            f"{work.study.cohorts[work.cohort].slides} and cannot be tiled for subtyping. Put them "
+            f"{work.study.cohorts[work.cohort].folder} and cannot be tiled for subtyping. Put them "
             "back, or pin today's slides with `hpc run --refit`."
         )
     for slide_id, scale, reason in tiling.drop_nulls("reason")[

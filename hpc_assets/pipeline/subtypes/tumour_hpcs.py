@@ -18,8 +18,7 @@ from hpc_assets.pipeline.hpcs.atlas import ATLAS, label_slides
 from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
 from hpc_assets.pipeline.images.embeddings import embed_slides
 from hpc_assets.pipeline.images.encoder import ENCODER
-from hpc_assets.pipeline.images.packing import pack_slides
-from hpc_assets.pipeline.images.tiles import packs_by_slide
+from hpc_assets.pipeline.images.tiles import pack_slides, packs_by_slide
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
 from hpc_assets.slides.regions import union_of_tiles

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from hpc_assets.lake.names import columns_of
 from hpc_assets.lake.store import Lake
 from hpc_assets.lake.withdrawals import person
+from hpc_assets.pipeline.inputs.cohort_files import (
+    patients_by_file,
+    slide_id_of,
+)
 from hpc_assets.pipeline.inputs.roster import cohort_clinical
-from hpc_assets.pipeline.withdrawal.intake import patients_by_file, slide_id_of
 from hpc_assets.progress import progress
-from hpc_assets.slides.files import find_slides
 from hpc_assets.study.model import Study
 
 Id = tuple[str, str]
@@ -52,7 +54,7 @@ def gather_evidence(lake: Lake, study: Study) -> Evidence:
     files = {}
     clinical: set[Id] = set()
     for name, cohort in study.cohorts.items():
-        for path, patient in patients_by_file(cohort, find_slides(cohort.slides)).items():
+        for path, patient in patients_by_file(cohort).items():
             files[path] = Seen(name, patient, slide_id_of(path))
         if table := cohort_clinical(study, cohort):
             clinical.update((name, patient) for patient in table.patients["patient_id"])

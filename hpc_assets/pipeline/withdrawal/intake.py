@@ -6,41 +6,28 @@ from pathlib import Path
 import polars as pl
 
 from hpc_assets.errors import Problem
-from hpc_assets.folders import printable
 from hpc_assets.inputs.clinical import Clinical
-from hpc_assets.inputs.manifest import read_manifest
-from hpc_assets.inputs.matching import match_slides
 from hpc_assets.inputs.slide_names import slide_id_in
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.withdrawals import read_register
-from hpc_assets.slides.files import find_slides
-from hpc_assets.study.model import Cohort
+from hpc_assets.pipeline.inputs.cohort_files import (
+    cohort_files,
+    patients_by_file,
+    slide_id_of,
+    slide_ids,
+)
 
 _SUBJECT = "withdrawn patients"
-
-
-def slide_id_of(path: Path) -> str:
-    return Path(printable(path)).stem
-
-
-def patients_by_file(cohort: Cohort, paths: list[Path]) -> dict[Path, str | None]:
-    """From the file names and the manifest alone, so no slide is opened."""
-    manifest = read_manifest(cohort.manifest) if cohort.manifest else None
-    ids = sorted(set(map(slide_id_of, paths)))
-    matched = match_slides(ids, manifest, None, cohort.frozen_sections).slides
-    patients = dict(matched["slide_id", "patient_id"].rows())
-    return {path: patients[slide_id_of(path)] for path in paths}
 
 
 def slides_to_read(work: Work) -> list[Path]:
     """The cohort's files, but for those whose name shows them to be a withdrawn patient's."""
     cohort, register = work.study.cohorts[work.cohort], read_register(work.lake)
-    paths = find_slides(cohort.slides)
     if not register.entries:
-        return paths
+        return cohort_files(cohort)
     return [
         path
-        for path, patient in patients_by_file(cohort, paths).items()
+        for path, patient in patients_by_file(cohort).items()
         if not (
             register.has_patient(work.cohort, patient)
             if patient
@@ -72,7 +59,7 @@ def remaining_manifest(
     """Without their rows, nor those of other names for their slides. `read` are the others' ids."""
     if manifest is None or not read_register(work.lake).entries:
         return manifest
-    left_out = set(map(slide_id_of, find_slides(work.study.cohorts[work.cohort].slides))) - read
+    left_out = slide_ids(work.study.cohorts[work.cohort]) - read
     rows = [name for name in manifest["slide_id"] if left_out & {name, slide_id_in(name)}]
     return manifest.filter(
         ~pl.col("patient_id").is_in(_withdrawn(work, manifest)), ~pl.col("slide_id").is_in(rows)
@@ -82,7 +69,7 @@ def remaining_manifest(
 def count_left_out(work: Work, files_read: int) -> list[Problem]:
     if not read_register(work.lake).entries:
         return []
-    count = len(find_slides(work.study.cohorts[work.cohort].slides)) - files_read
+    count = len(cohort_files(work.study.cohorts[work.cohort])) - files_read
     message = (
         f"Slide files with the id or the bytes of a withdrawn patient are left out: {count:,}. "
         "Repeating `hpc withdraw` lists them. Delete them or, if they are someone else's, give "

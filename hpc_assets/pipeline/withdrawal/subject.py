@@ -10,8 +10,8 @@ from hpc_assets.inputs.barcodes import parse_barcode
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.spelling import listed, quoted
 from hpc_assets.lake.withdrawals import Register, person
+from hpc_assets.pipeline.inputs.cohort_files import slide_id_of
 from hpc_assets.pipeline.withdrawal.evidence import Evidence, Id
-from hpc_assets.pipeline.withdrawal.intake import slide_id_of
 from hpc_assets.slides.files import content_hash
 
 

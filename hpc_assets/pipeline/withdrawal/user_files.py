@@ -15,7 +15,8 @@ from hpc_assets.inputs.slide_names import slide_id_in
 from hpc_assets.lake.withdrawals import person
 from hpc_assets.pipeline.withdrawal.evidence import Evidence
 from hpc_assets.pipeline.withdrawal.subject import Subject
-from hpc_assets.study.model import Study, TableSource
+from hpc_assets.study.model import Study
+from hpc_assets.study.tables import TableSource
 
 _MATRICES = ("expression", "immune")
 _ANY_TABLE = Columns(required=(), optional=".*")

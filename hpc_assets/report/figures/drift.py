@@ -35,7 +35,7 @@ _GOLDEN = 0.618
 
 
 def drift_drawings(results: Results) -> Iterator[Drawing]:
-    unseen = results.read("slide_drift").filter(~pl.col("is_training")).drop_nulls("stain_z")
+    unseen = results.read("slide_drift").filter(~pl.col("is_training")).drop_nulls("distance_z")
     shifted = results.read("batch_drift").filter("is_shifted")
     for cohort, slides in by_cohort(results, unseen):
         slides = slides.filter(pl.col("batch").rank("dense", descending=True) <= MOST_BATCHES)
@@ -71,8 +71,10 @@ def draw_drift(
     sheet.key([*marks, ("Batch's median", median), ("Shifted batch", shade)])
     batches = slides.sort("batch").partition_by("batch")
     numbers = [batch["batch"][0] for batch in batches]
-    panels = sheet.panels([TITLES[name] for name in MEASURES], 1.9, 4 if len(batches) < 6 else 2)
-    for axes, name in zip(panels, MEASURES, strict=True):
+    measured = [name for name in MEASURES if not slides[f"{name}_z"].has_nulls()]
+    columns = len(measured) if len(batches) < 6 else 2
+    panels = sheet.panels([TITLES[name] for name in measured], 1.9, columns)
+    for axes, name in zip(panels, measured, strict=True):
         for at, batch in enumerate(batches):
             z = np.sort(batch[f"{name}_z"].to_numpy())[::-1]
             shown = z[:: -(-len(z) // _MOST_MARKS)]

@@ -55,6 +55,10 @@ def _without_model(results: Results) -> list[str]:
 def _artefacts(results: Results) -> list[str]:
     if not results.study.artefacts.enabled:
         return ["No tile was removed, because `artefacts.enabled` is false in study.yaml."]
+    if results.study.rests_on_features and results.read("artefacts").is_empty():
+        return [
+            "No tile was removed, because artefacts are found in pixels, and features have none."
+        ]
     return _if_empty(results, "artefacts", messages(results, "artefact_clusters"))
 
 

@@ -13,6 +13,10 @@ class ValuesUsed:
     """A value is None if the step that records it gave no result."""
 
     training_tiles: int | None
+    adopted: Row | None
+    """The facts of a pretrained encoder, or of imported features."""
+    imported: list[str]
+    """Cohorts that have features in place of slides."""
     batch_size: int
     steps: int
     first_loss: float | None
@@ -37,6 +41,8 @@ def values_used(results: Results) -> ValuesUsed:
     terms, ratios = read("baseline_terms"), read("hazard_ratios")
     return ValuesUsed(
         training_tiles=tiles,
+        adopted=next((dict(n.facts) for n in results.notes if "variance_kept" in n.facts), None),
+        imported=[name for name, cohort in study.cohorts.items() if cohort.features],
         batch_size=min(study.encoder.batch_size, tiles or study.encoder.batch_size),
         steps=read("encoder").height,
         first_loss=fact(results, "encoder", "first_loss"),

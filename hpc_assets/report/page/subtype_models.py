@@ -30,6 +30,8 @@ def subtype_models(results: Results) -> dict[str, Any]:
 def _why_absent(results: Results) -> list[str]:
     study = results.study
     key = f"cohorts.{study.discovery}"
+    if study.rests_on_features:
+        return ["Subtypes were not called, because that takes slides, and not feature files."]
     if study.bundle and not study.subtype_plans:
         return ["Subtypes were not called, because the bundle has no subtype model."]
     if not study.subtype_plans:

@@ -1,0 +1,200 @@
+"""A pretrained model from timm, the Hugging Face hub or a local copy. No remote code is run."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpc_assets.encoder.backbone import Backbone, preprocess, timm_arguments, transformers_config
+from hpc_assets.encoder.blueprint import Blueprint, Channels, Pooling, Preprocessing
+from hpc_assets.encoder.known import KNOWN, canonical_name, model_id
+from hpc_assets.errors import StudyError
+
+
+@dataclass(frozen=True)
+class Wanted:
+    network: str
+    weights: Path | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    pooling: Pooling | None = None
+    input_px: int | None = None
+    mean: Channels | None = None
+    sd: Channels | None = None
+
+    @property
+    def file(self) -> Path | None:
+        return self.weights if self.weights and not self.weights.is_dir() else None
+
+    @property
+    def source(self) -> str:
+        """The folder or the hub's id."""
+        return str(self.weights) if self.weights and not self.file else model_id(self.network)
+
+    def overruling(self, own: Preprocessing) -> Preprocessing:
+        own = replace(own, mean=self.mean or own.mean, sd=self.sd or own.sd)
+        return replace(own, resize_px=side, crop_px=side) if (side := self.input_px) else own
+
+
+def fetch_backbone(wanted: Wanted) -> tuple[Backbone, int]:
+    """The network, built from its blueprint as it will later be, and its features' width."""
+    with _explained(wanted), torch.random.fork_rng(devices=[]):
+        # A layer that the file lacks and nothing uses, such as a ViT's pooler, starts at random.
+        torch.default_generator.manual_seed(0)
+        config = read_config(wanted)
+        is_timm = "architecture" in config or "model_type" not in config
+        fetched = (_from_timm if is_timm else _from_transformers)(wanted, config).eval()
+        backbone = Backbone(fetched.blueprint).eval()
+        backbone.load_state_dict(fetched.state_dict())
+        tile = torch.rand(1, 3, 224, 224)
+        with torch.inference_mode():
+            features = backbone(tile)
+            if not torch.allclose(features, fetched(tile), rtol=1e-3, atol=1e-3):
+                raise ValueError("it does not give the same features for the same tile twice")
+    return backbone, features.shape[1]
+
+
+def read_config(wanted: Wanted) -> dict[str, Any]:
+    """Empty for a model that timm, or we, can build without one. No weights are downloaded."""
+    import timm
+    from huggingface_hub import hf_hub_download
+
+    source = wanted.source
+    with _explained(wanted):
+        if wanted.weights and not wanted.weights.exists():
+            raise ValueError("there is no such file or folder")
+        if wanted.weights and not wanted.file:
+            file = wanted.weights / "config.json"
+        elif (wanted.file and canonical_name(source) in KNOWN) or _is_in_timm(source):
+            return {}
+        elif "/" not in source:
+            near = timm.list_pretrained(f"*{source.partition('.')[0]}*")[:3]
+            raise ValueError("timm has no such model" + f", but has {', '.join(near)}" * bool(near))
+        else:
+            file = Path(hf_hub_download(source, "config.json"))
+        return dict(json.loads(file.read_bytes()))
+
+
+def _is_in_timm(source: str) -> bool:
+    import timm
+
+    name = source.removeprefix("timm/")
+    return name in timm.list_pretrained() or (name in timm.list_models() and name == source)
+
+
+def _from_timm(wanted: Wanted, config: dict[str, Any]) -> Backbone:
+    import timm
+    from timm.data.config import resolve_model_data_config
+
+    known = KNOWN.get(canonical_name(wanted.network))
+    if not config:
+        name = known.architecture if known else wanted.source.removeprefix("timm/")
+    else:
+        name = (
+            f"{'local-dir' if Path(wanted.source) == wanted.weights else 'hf-hub'}:{wanted.source}"
+        )
+    arguments = (config.get("model_args") or {}) | (known.arguments if known else {})
+    arguments |= wanted.options
+    overlay = {"input_size": (3, wanted.input_px, wanted.input_px)} if wanted.input_px else None
+    if wanted.input_px and "img_size" in arguments:
+        arguments["img_size"] = wanted.input_px
+    model: Any = timm.create_model(
+        name, not wanted.file, pretrained_cfg_overlay=overlay, **timm_arguments(arguments)
+    )
+    if wanted.file:
+        _load_file(model, wanted.file)
+    data = resolve_model_data_config(model)  # type: ignore[no-untyped-call]
+    side = data["input_size"][-1]
+    resize_px = max(math.floor(side / data["crop_pct"]), side)
+    own = Preprocessing(resize_px, side, data["interpolation"], data["mean"], data["std"])
+    blueprint = Blueprint(
+        "timm",
+        config.get("architecture") or name.partition(".")[0],
+        arguments,
+        wanted.overruling(known.preprocessing if known else own),
+        wanted.pooling or (known.pooling if known else None),
+    )
+    return Backbone(blueprint, model)
+
+
+def _load_file(model: Any, file: Path) -> None:
+    """A tensor to spare means another architecture, such as a ViT without UNI's layer scales."""
+    from timm.models import load_checkpoint
+
+    unmatched = load_checkpoint(model, str(file), strict=False)
+    classifier = model.pretrained_cfg["classifier"]
+    heads = (*([classifier] if isinstance(classifier, str) else classifier), "AuxLogits")
+    spare = [key for key in unmatched.unexpected_keys if not key.startswith(heads)]
+    for keys, fault in ((unmatched.missing_keys, "lacks"), (spare, "has to spare")):
+        if keys:
+            raise ValueError(f"the file {fault} {len(keys)} tensors, such as {keys[0]}")
+
+
+def _from_transformers(wanted: Wanted, given: dict[str, Any]) -> Backbone:
+    from transformers import AutoModel
+
+    if wanted.file or wanted.options:
+        raise ValueError("a transformers model takes a folder as its weights, and no options")
+    if "auto_map" in given:
+        raise ValueError("it needs code of its own from its repository, which is never run")
+    config = transformers_config(given["model_type"], given)
+    model, loading = AutoModel.from_pretrained(
+        wanted.source,
+        config=config,
+        dtype=torch.float32,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if lacking := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        raise ValueError(f"its weights lack {len(lacking)} tensors, such as {lacking[0]}")
+    if wanted.input_px and wanted.mean and wanted.sd:
+        steps = Preprocessing(wanted.input_px, wanted.input_px, "bicubic", wanted.mean, wanted.sd)
+    else:
+        steps = wanted.overruling(_processor_steps(wanted.source))
+    blueprint = Blueprint("transformers", given["model_type"], given, steps, wanted.pooling)
+    return Backbone(blueprint, model)
+
+
+def _processor_steps(source: str) -> Preprocessing:
+    """Read from the processor's settings, and then checked against the processor itself."""
+    from transformers import AutoImageProcessor
+
+    own = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    tile = torch.randint(256, (1, 3, 16, 16), dtype=torch.uint8)
+    tile = tile.repeat_interleave(16, 2).repeat_interleave(16, 3)
+    expected = own(tile, return_tensors="pt")["pixel_values"]
+    resize_px = own.size.get("shortest_edge") or own.size["height"]
+    if resize_px < 384:
+        resize_px = int(resize_px / (getattr(own, "crop_pct", None) or 1))
+    mean, sd = (own.image_mean, own.image_std) if own.do_normalize else ((0, 0, 0), (1, 1, 1))
+    way = "bilinear" if int(own.resample) == 2 else "bicubic"
+    steps = Preprocessing(resize_px, expected.shape[-1], way, tuple(mean), tuple(sd))
+    if (preprocess(tile / 255, steps) - expected).abs().mean() > 0.03:
+        raise ValueError(
+            "its preprocessing is more than a resize, a crop and a scaling, so state "
+            "encoder.input_px, encoder.mean and encoder.sd"
+        )
+    return steps
+
+
+@contextmanager
+def _explained(wanted: Wanted) -> Iterator[None]:
+    try:
+        yield
+    except StudyError:
+        raise
+    # timm and transformers pass on the errors of the hub's client, of safetensors and of torch.
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        step = (
+            "Check that encoder.network and encoder.options describe those weights."
+            if wanted.weights
+            else "Check encoder.network. For a gated model, accept its terms on its page and run "
+            "`hf auth login`. Without internet access, name a copy as encoder.weights."
+        )
+        place = f" from {wanted.weights}" if wanted.weights else ""
+        raise StudyError(f"Cannot load '{wanted.network}'{place}: {cause}. {step}") from error

@@ -1,0 +1,72 @@
+"""Pathology models that need more than their name, and what other tools call them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hpc_assets.encoder.blueprint import Pooling, Preprocessing
+
+
+@dataclass(frozen=True)
+class Known:
+    architecture: str
+    arguments: dict[str, Any]
+    preprocessing: Preprocessing
+    pooling: Pooling = "class"
+
+
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_VIT = {"img_size": 224, "init_values": 1e-5, "global_pool": "token"}
+_SWIGLU = _VIT | {"mlp_layer": "SwiGLUPacked", "act_layer": "silu"}
+_UNI2 = {"depth": 24, "num_heads": 24, "embed_dim": 1536, "mlp_ratio": 5.33334, "reg_tokens": 8}
+_VIRCHOW = _SWIGLU | {"mlp_ratio": 5.3375}
+_BILINEAR, _BICUBIC = (Preprocessing(224, 224, way, *_IMAGENET) for way in ("bilinear", "bicubic"))
+_H_OPTIMUS = Known(
+    "vit_giant_patch14_reg4_dinov2",
+    _VIT,
+    Preprocessing(
+        224, 224, "bilinear", (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
+    ),
+)
+
+KNOWN = {
+    "mahmoodlab/uni": Known("vit_large_patch16_224", _VIT, _BILINEAR),
+    "mahmoodlab/uni2-h": Known(
+        "vit_giant_patch14_224", _SWIGLU | _UNI2 | {"no_embed_class": True}, _BILINEAR
+    ),
+    "paige-ai/virchow": Known("vit_huge_patch14_224", _VIRCHOW, _BICUBIC, "class+mean"),
+    "paige-ai/virchow2": Known(
+        "vit_huge_patch14_224", _VIRCHOW | {"reg_tokens": 4}, _BICUBIC, "class+mean"
+    ),
+    "bioptimus/h-optimus-0": _H_OPTIMUS,
+    "bioptimus/h-optimus-1": _H_OPTIMUS,
+    "prov-gigapath/prov-gigapath": Known(
+        "vit_giant_patch14_dinov2",
+        _VIT | {"patch_size": 16},
+        Preprocessing(256, 224, "bicubic", *_IMAGENET),
+    ),
+}
+
+# As TRIDENT, CLAM and STAMP name them.
+_ALIASES = {
+    "mahmoodlab/uni": ("uni", "uni_v1", "mahmood-uni"),
+    "mahmoodlab/uni2-h": ("uni2", "uni_v2", "mahmood-uni2"),
+    "paige-ai/virchow": ("virchow", "virchow-full", "virchow_full"),
+    "paige-ai/virchow2": ("virchow2",),
+    "bioptimus/h-optimus-0": ("hoptimus0", "h-optimus-0"),
+    "bioptimus/h-optimus-1": ("hoptimus1", "h-optimus-1"),
+    "prov-gigapath/prov-gigapath": ("gigapath",),
+    "owkin/phikon": ("phikon",),
+    "owkin/phikon-v2": ("phikon_v2", "phikon-v2"),
+}
+_BY_ALIAS = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
+
+
+def model_id(name: str) -> str:
+    """Its id on the hub, or else its name in timm."""
+    name = name.strip().removeprefix("hf-hub:").removeprefix("hf_hub:")
+    return _BY_ALIAS.get(name.lower(), name)
+
+
+def canonical_name(name: str) -> str:
+    """The same for all spellings of one model."""
+    return model_id(name).lower().removeprefix("timm/")

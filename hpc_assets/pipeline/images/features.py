@@ -1,0 +1,90 @@
+"""Each slide's features before the projection: imported, or from a pretrained network."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs.feature_kind import FeatureKind, refuse_unlike
+from hpc_assets.lake.files import digest
+from hpc_assets.lake.packs import Pack
+from hpc_assets.lake.step import Work, settings_of
+from hpc_assets.lake.store import read_record
+from hpc_assets.pipeline.images.model_file import read_description, read_weights
+from hpc_assets.pipeline.images.packing import Tiled
+from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
+from hpc_assets.pipeline.spreading import map_model
+from hpc_assets.progress import progress
+from hpc_assets.study.settings import Tiling
+
+if TYPE_CHECKING:
+    from hpc_assets.encoder.embedding import Embedder
+
+_VERSION = 1
+
+
+def feature_packs(work: Work, packs: Mapping[str, Pack], model: Path) -> dict[str, Pack]:
+    """For each pack of the cohort's tiles, one of the features that the `model` file takes."""
+    study, description = work.study, read_description(model)
+    if study.cohorts[work.cohort].features:
+        refuse_unlike(imported_kinds(packs), "the fitted encoder", description.kind)
+        return dict(packs)
+    recipe = digest(_VERSION, description.network_key, settings_of(study, STAIN_SETTINGS))
+    found = {name: Pack(work.lake.root, digest(recipe, pack.key)) for name, pack in packs.items()}
+    if due := [(name, packs[name], pack) for name, pack in found.items() if not pack.exists()]:
+        load = partial(_load_network, model, study.tiling, study.compute.device)
+        list(progress(map_model(work, load, due, uses_device=True), len(due), "Embedding slides"))
+    return found
+
+
+def imported_kinds(packs: Mapping[str, Pack]) -> dict[str, FeatureKind]:
+    kinds = {}
+    for name, pack in packs.items():
+        if not ((record := read_record(pack.path("json"), Tiled)) and record.kind):
+            raise StudyError(
+                f"The imported features of {name} are gone from {pack.lake_root}, or its cohort "
+                "was pinned with slides. Run `hpc run --refit`."
+            )
+        kinds[name] = record.kind
+    return kinds
+
+
+def embedded_batches(
+    embedder: "Embedder", slide_id: str, pack: Pack, tiling: Tiling, input_px: int
+) -> Iterator[NDArray[np.float32]]:
+    tiles = TileReader([(pack, np.arange(pack.index().height))], tiling, is_reread=False)
+    for batch in tiles.in_order(embedder.batch_size(input_px), f"Batches of {slide_id}"):
+        if not np.isfinite(features := embedder(batch)).all():
+            raise StudyError(
+                f"The encoder overflowed on slide {slide_id}. Set compute.device to cpu or, for "
+                "Barlow Twins, lower encoder.learning_rate in study.yaml."
+            )
+        yield features
+
+
+def _load_network(
+    model: Path, tiling: Tiling, device: str
+) -> Callable[[tuple[str, Pack, Pack]], None]:
+    import torch
+
+    from hpc_assets.encoder.backbone import Backbone
+    from hpc_assets.encoder.device import choose_device
+    from hpc_assets.encoder.embedding import Embedder
+
+    blueprint = read_description(model).blueprint
+    assert blueprint
+    weights = {name: torch.from_numpy(each) for name, each in read_weights(model).items()}
+    embedder = Embedder(Backbone(blueprint), weights, choose_device(device))
+    input_px = max(blueprint.preprocessing.crop_px, tiling.tile_px)
+
+    def embed(slide: tuple[str, Pack, Pack]) -> None:
+        slide_id, pixels, features = slide
+        index = pixels.index().select("tile_id", "x", "y", "size")
+        batches = embedded_batches(embedder, slide_id, pixels, tiling, input_px)
+        features.write_features(index, batches)
+
+    return embed

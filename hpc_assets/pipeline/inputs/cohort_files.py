@@ -1,0 +1,35 @@
+"""A cohort's files and their patients, from names and the manifest alone, so none is opened."""
+
+from pathlib import Path
+
+from hpc_assets.folders import printable
+from hpc_assets.inputs.feature_files import find_feature_files
+from hpc_assets.inputs.manifest import read_manifest
+from hpc_assets.inputs.matching import match_slides
+from hpc_assets.slides.files import find_slides
+from hpc_assets.study.model import Cohort
+
+
+def cohort_files(cohort: Cohort) -> list[Path]:
+    """Its slides, or the feature files that stand for them."""
+    return (find_feature_files if cohort.features else find_slides)(cohort.folder)
+
+
+def slide_id_of(path: Path) -> str:
+    return Path(printable(path)).stem
+
+
+def slide_ids(cohort: Cohort) -> set[str]:
+    return set(map(slide_id_of, cohort_files(cohort)))
+
+
+def patients_by_file(cohort: Cohort) -> dict[Path, str | None]:
+    ids = {path: slide_id_of(path) for path in cohort_files(cohort)}
+    manifest = read_manifest(cohort.manifest) if cohort.manifest else None
+    matched = match_slides(sorted(set(ids.values())), manifest, None, cohort.frozen_sections)
+    patients = dict(matched.slides["slide_id", "patient_id"].rows())
+    return {path: patients[slide_id] for path, slide_id in ids.items()}
+
+
+def slide_patients(cohort: Cohort) -> set[str]:
+    return set(filter(None, patients_by_file(cohort).values()))

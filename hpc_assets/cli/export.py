@@ -1,7 +1,5 @@
 """`hpc export`."""
 
-import zipfile
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -12,47 +10,34 @@ from hpc_assets.errors import StudyError
 
 commands = typer.Typer()
 
-
-class Kind(StrEnum):
-    release = "release"
+_KINDS = "`features`, `anndata`, `release`, or the name of a table or a ready query."
 
 
 @commands.command()
 def export(
-    kind: Annotated[Kind, typer.Argument(metavar="KIND", help="`release`: a bundle of models.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write.")],
+    kind: Annotated[str, typer.Argument(metavar="KIND", help=_KINDS)],
+    out: Annotated[
+        Path, typer.Option(metavar="PATH", help="The file to write or, for `features`, the folder.")
+    ],
     study: StudyOption = None,
+    cohort: Annotated[str | None, typer.Option(metavar="NAME", help="Only this cohort.")] = None,
     release: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default the one that is served.")
+        str | None, typer.Option(metavar="NAME", help="For `release`. By default the served one.")
     ] = None,
 ) -> None:
-    """Write a release as a bundle, with which another study can score its slides."""
-    {Kind.release: _export_release}[kind](study, out.absolute(), release)
+    """Write features, AnnData, a bundle of models, or a table as CSV, TSV, Parquet or Excel."""
+    from hpc_assets.export.destination import refuse_protected
+    from hpc_assets.export.kinds import KINDS
+    from hpc_assets.export.request import Request
 
-
-def _export_release(study: Path | None, out: Path, name: str | None) -> None:
-    from hpc_assets.lake.catalog import ensure_served, published
-    from hpc_assets.lake.releases import find_release
-    from hpc_assets.pipeline.bundle.exporting import Export
-    from hpc_assets.pipeline.opening import with_summaries
-
-    if out.is_dir():
-        raise StudyError(f"--out is the folder {out}. Name a file, such as {out / 'release.zip'}.")
-    if out.exists() and out.stat().st_size and not zipfile.is_zipfile(out):
-        raise StudyError(
-            f"{out} exists and is no bundle, so it is left as it is. Name another file."
-        )
+    known = KINDS[kind]
+    for option, value in {"--cohort": cohort, "--release": release}.items():
+        if value is not None and option not in known.options:
+            raise StudyError(f"`hpc export {kind}` takes no {option}. Take it away.")
     lake, graph = opened(study)
-    ensure_served(lake, graph)
+    if cohort is not None and cohort not in (cohorts := graph.study.cohorts):
+        raise StudyError(f"There is no cohort '{cohort}'. Choose from: {', '.join(cohorts)}.")
+    request = Request(out.expanduser().absolute(), cohort, release)
+    refuse_protected(request.out, graph.study)
     with lake.in_use():
-        if not (name := name or published(lake).release):
-            raise StudyError(f"The lake {lake.root} serves no release. `hpc run` makes one.")
-        release = with_summaries(graph.study, find_release(lake, name))
-        bundle = Export(lake, graph.study, release)
-        bundle.write(out)
-        print(f"Wrote release {release.name} to {out} ({out.stat().st_size / 1e6:,.1f} MB).")
-        for title, items in (("It holds", bundle.holds()), ("It leaves out", bundle.leaves_out())):
-            if lines := [f"  {item}" for item in items]:
-                print(f"{title}:", *lines, sep="\n")
-    print("It has no tile pixels, and no patient or slide ids.")
-    print("To score with it, name the file as `release` in study.yaml, in place of `discovery`.")
+        known.write(lake, graph, request)

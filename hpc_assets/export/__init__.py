@@ -1,0 +1,1 @@
+"""Writing what the lake serves to files for other programs."""

@@ -1,0 +1,11 @@
+"""What `hpc export` is asked for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Request:
+    out: Path
+    cohort: str | None = None
+    release: str | None = None

@@ -1,0 +1,98 @@
+"""The slides that the catalog serves, for exports that go through them one by one."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from hpc_assets.errors import StudyError
+from hpc_assets.lake.catalog import ensure_served, published
+from hpc_assets.lake.commit import Address, Commit, Stored
+from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.schema import Table
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES
+from hpc_assets.pipeline.images.encoder import ENCODER
+from hpc_assets.pipeline.images.tiles import SLIDE_TILING
+from hpc_assets.pipeline.inputs.intake import SLIDES
+
+
+class Slide(NamedTuple):
+    cohort: str
+    slide_id: str
+    patient_id: str
+    mpp: float
+    n_tiles: int
+
+
+class Served:
+    """One generation of the catalog, whatever a run publishes meanwhile."""
+
+    def __init__(self, lake: Lake, graph: Graph) -> None:
+        ensure_served(lake, graph)
+        record = published(lake)
+        self.lake, self.study, self.release = lake, graph.study, record.release
+        self._graph, self._commits = graph, record.commits
+
+    def commit(self, table: Table, cohort: str | None = None) -> Commit | None:
+        """Of fold `all`, where the table has folds."""
+        step = self._graph.writer[table]
+        fold = "all" if "fold" in step.partitioned_by else None
+        return self._commits.get(str(Address(step.name, cohort, fold)))
+
+    def stored(self, table: Table, cohort: str | None = None) -> Stored | None:
+        commit = self.commit(table, cohort)
+        return commit.tables.get(table.name) if commit else None
+
+    def read(self, table: Table, cohort: str | None = None) -> pl.DataFrame:
+        return self.lake.read(table, filter(None, [self.stored(table, cohort)]))
+
+    def shard(self, table: Table, slide: Slide) -> Path:
+        stored = self.stored(table, slide.cohort)
+        assert stored
+        return self.lake.root / stored.files[slide.slide_id]
+
+    def slides(self, cohort: str | None) -> list[Slide]:
+        """Those with embeddings, of one cohort or of all."""
+        found = []
+        for name in self.cohorts(cohort):
+            if embedded := self.stored(EMBEDDINGS, name):
+                patients = self.read(SLIDES, name).select("slide_id", "patient_id")
+                rows = self.read(SLIDE_TILING, name).join(patients, on="slide_id").sort("slide_id")
+                slides = map(Slide._make, rows.select(Slide._fields).rows())
+                found += (slide for slide in slides if slide.slide_id in embedded.files)
+        if not found:
+            raise StudyError(
+                f"No slide of {cohort or 'the study'} has embeddings yet. Run `hpc run`; if you "
+                "have, `hpc sql slide_problems` says why."
+            )
+        return found
+
+    def cohorts(self, cohort: str | None) -> list[str]:
+        return [cohort] if cohort else list(self.study.cohorts)
+
+    def print_left_out(self, cohort: str | None, slides: list[Slide]) -> None:
+        """Against the latest listing, which has slides that no run has reached."""
+        step = self._graph.writer[SLIDES].name
+        heads = filter(None, (self.lake.head(Address(step, name)) for name in self.cohorts(cohort)))
+        listed = self.lake.read(SLIDES, [head.tables[SLIDES.name] for head in heads])
+        if absent := set(listed["cohort", "slide_id"].rows()) - {slide[:2] for slide in slides}:
+            print(
+                f"Slides left out for want of embeddings: {len(absent):,}. The table `slides` "
+                "gives each one's status and reason."
+            )
+        if empty := sorted(set(self.cohorts(cohort)) - {slide.cohort for slide in slides}):
+            print(f"Cohorts left out for want of embeddings: {', '.join(empty)}.")
+
+    @cached_property
+    def encoder(self) -> str:
+        """Barlow Twins is named by its weights, since two trainings' vectors do not compare."""
+        for cohort in self.study.cohorts:
+            if (features := self.read(SLIDE_FEATURES, cohort)).height:
+                return str(features["encoder"][0])
+        stored = self.stored(ENCODER)
+        assert stored
+        with (self.lake.root / str(stored.model)).open("rb") as file:
+            return f"barlow-twins-{hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"

@@ -1,0 +1,47 @@
+"""Synthetic feature files, laid out as TRIDENT, CLAM and STAMP write them."""
+
+import h5py
+import numpy as np
+
+
+def grid(count, step):
+    """Column by column, as CLAM lists tiles."""
+    return np.stack(np.divmod(np.arange(count), 8), axis=1) * step + (1024, 2048)
+
+
+def write_trident(path, features, coords=None, encoder="uni_v1", power=40, patch_px=256):
+    """Cut at 20x."""
+    side = patch_px * power // 20
+    with _new(path) as file:
+        file["features"] = np.asarray(features, np.float32)
+        file["coords"] = grid(len(features), side) if coords is None else coords
+        file["features"].attrs["encoder"] = encoder
+        file["coords"].attrs.update(
+            patch_size=patch_px,
+            patch_size_level0=side,
+            level0_magnification=power,
+            target_magnification=20,
+        )
+    return path
+
+
+def write_clam(path, features, step=512):
+    with _new(path) as file:
+        file["features"] = np.asarray(features, np.float32)
+        file["coords"] = grid(len(features), step).astype(np.int32)
+    return path
+
+
+def write_stamp(path, features, extractor="mahmood-uni", **attributes):
+    """The tiles of the other two, on a slide of 0.25 um/px."""
+    with _new(path) as file:
+        file["feats"] = np.asarray(features, np.float16)
+        file["coords"] = (grid(len(features), 512) * 0.25).astype(np.float32)
+        given = {"extractor": extractor, "unit": "um", "tile_size_um": 128.0, "tile_size_px": 224}
+        file.attrs.update({k: v for k, v in (given | attributes).items() if v is not None})
+    return path
+
+
+def _new(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return h5py.File(path, "w")

@@ -1,6 +1,5 @@
 """Reading `study.yaml`."""
 
-import difflib
 import os
 from collections.abc import Hashable
 from pathlib import Path
@@ -8,11 +7,10 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from hpc_assets.errors import StudyError
+from hpc_assets.study.mistakes import describe_mistakes
 from hpc_assets.study.model import Study
-from hpc_assets.study.settings import Section
 
 MAX_BYTES = 1_000_000
 
@@ -30,18 +28,34 @@ def load_study(path: Path) -> Study:
         )
     if path.stat().st_size > MAX_BYTES:
         raise StudyError(f"{path} is over {MAX_BYTES:,} bytes. Check that it is the study file.")
-    try:
-        with path.open("rb") as file:
-            content = yaml.load(file, _TextLoader)
-    except yaml.YAMLError as error:
-        raise StudyError(f"{path} is not valid YAML. Correct this: {error}") from error
-    if not isinstance(content, dict):
+    root, content = _parse(path)
+    if root is None or not isinstance(content, dict):
         raise StudyError(f"{path} holds no settings. `hpc init` writes an example.")
     try:
         return Study.model_validate(content, context={"folder": path.absolute().parent})
     except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        problems = "".join(f"\n  {each}" for each in describe_mistakes(error.errors(), root))
         raise StudyError(f"Correct these settings in {path}:{problems}") from error
+
+
+def _parse(path: Path) -> tuple[yaml.Node | None, object]:
+    """The nodes, which know their lines, and their content."""
+    try:
+        with path.open("rb") as file:
+            loader = _TextLoader(file)
+            root = loader.get_single_node()
+        return root, root and loader.construct_object(root, deep=True)  # type: ignore[no-untyped-call]
+    except yaml.reader.ReaderError as error:
+        # A byte that cannot be decoded is counted in bytes, and a control code in characters.
+        content = path.read_bytes()
+        text = content.decode("utf-8" if error.encoding == "unicode" else "latin-1", "replace")
+        line = text.count("\n", 0, error.position) + 1
+        raise StudyError(
+            f"{path} is not valid YAML: line {line} has a character that is not plain UTF-8 text. "
+            "Save the file as UTF-8."
+        ) from error
+    except yaml.YAMLError as error:
+        raise StudyError(f"{path} is not valid YAML. Correct this: {error}") from error
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -61,22 +75,3 @@ class _TextLoader(yaml.BaseLoader):
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
         is_plain = isinstance(node, yaml.ScalarNode) and node.style is None
         return None if is_plain and node.value in ("", "~", "null") else node.value
-
-
-def _describe(problem: ErrorDetails) -> str:
-    place = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        known = {key for section in Section.__subclasses__() for key in section.model_fields}
-        key = str(problem["loc"][-1])
-        if key in known:
-            return f"{place}: this key belongs in another section; check its indentation"
-        nearest = difflib.get_close_matches(key.lower(), known, n=1)
-        return f"{place}: unknown key" + (f"; did you mean '{nearest[0]}'?" if nearest else "")
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] in ("tuple_type", "list_type"):
-        message = "should be a list, as in [a, b]"
-    elif problem["loc"][-1:] == ("[key]",):
-        message = "a name takes up to 64 letters, digits, spaces, hyphens and single dots"
-    elif problem["input"] is None:
-        message = "has no value; give it one, or delete the line"
-    return f"{place}: {message}" if place else message

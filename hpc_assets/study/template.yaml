@@ -1,4 +1,5 @@
-# Paths are relative to this file. Only `discovery` and each cohort's `slides` are required.
+# Paths are relative to this file. Only `discovery` and each cohort's `slides` or `features` are required.
+# `hpc init FOLDER` scans a folder and proposes a study in place of this example.
 # After editing, `hpc check` reads every input and `hpc run` materialises the study.
 
 preset: paper # the paper's values, which need a GPU; `small` suits a laptop's CPU
@@ -11,6 +12,8 @@ discovery: main # the cohort that the models are fitted on
 cohorts:
   main:
     slides: slides # a folder, searched recursively
+    # features: features_uni_v1 # in place of `slides`: .h5 files from TRIDENT or STAMP
+    # features: {path: h5_files, encoder: uni, tile_px: 256, mpp: 0.5} # CLAM's do not state these
     # Without a manifest, a slide's patient is its TCGA barcode, or else its file name.
     # manifest: slides.csv # slide_id, patient_id; optional site, mpp
     # Without a clinical table, the study stops at HPC compositions.
@@ -26,7 +29,8 @@ cohorts:
 
 # Any setting here overrides the preset's.
 # tiling: {tile_px: 224, mpp: 1.0, stain: tile} # stain: tile, slide or none
-# encoder: {epochs: 60}
+# encoder: {epochs: 60} # Barlow Twins, trained on the discovery tiles
+# encoder: owkin/phikon # or a pretrained timm or Hugging Face model; then state tiling.mpp, such as 0.5
 # atlas: {resolutions: [0.4, 0.7, 1.0, 1.5, 2.5, 3.0]}
 # folds: {count: 5, by: patient} # or by: site
 # survival:

@@ -1,3 +1,4 @@
+import re
 from importlib.resources import files
 from pathlib import Path
 
@@ -92,6 +93,50 @@ def test_null_lifts_a_presets_limit_and_a_quoted_null_is_text(load):
 def test_faults_are_named(load, content, message):
     with pytest.raises(StudyError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (
+            LEAST + "tiling:\n  mpp: 1\n  tiles: 9\n",
+            "line 7: tiling.tiles: .*encoder.tiles or atlas",
+        ),
+        (LEAST + "atlas:\n  tile: 9\n", "line 6: atlas.tile: unknown key; did you mean 'tiles'"),
+        (LEAST + "tiling:\n  tile: 9\n", "line 6: tiling.tile: .* did you mean 'tile_px'"),
+        (LEAST + "folds: {epochz: 3}\n", "line 5: .* encoder.epochs, in another section"),
+        (LEAST + "manifest: m\n", r"line 5: manifest: .*\(cohorts.NAME.manifest\)"),
+        (LEAST + "    clinical: {pth: c}\n", "line 5: cohorts.a.clinical.pth: .* mean 'path'"),
+        (LEAST.replace("discovery", "discovry"), "line 1: discovry: .* mean 'discovery'"),
+        (LEAST.replace("slides", "Slides"), "line 4: cohorts.a.Slides: .* mean 'slides'"),
+        ("cohorts:\n  a:\n    slides: s\n    discovery: a\n", "line 4: .*the top level"),
+        (LEAST + "subtyping:\n  compare:\n  - mpp: 1\n  - mp: 1\n", "line 8: .*1.mp: .*'mpp'"),
+        (LEAST + "preset: smal\n", "line 5: preset: .* did you mean 'small'"),
+        (LEAST + "synthetic: ture\n", "line 5: synthetic: .* did you mean 'true'"),
+        (LEAST + "subtyping: {region: tisue}\n", "line 5: .* did you mean 'tissue'"),
+        (LEAST + "compute: {cluster: slrum}\n", "line 5: .* did you mean 'slurm'"),
+        (LEAST + "encoder:\n  network: smal\n", "line 6: state the pixel size .* mean 'small'"),
+        (LEAST + "    clinical:\n      path: c\n      where: {a: {b: c}}\n", "line 7: .*where.a: "),
+        (LEAST + "  b: {features: f}\n", "line 5: the cohort 'b' has `features`"),
+        ("# x\ndiscovery: coda\ncohorts: {coad: {slides: s}}\n", "line 2: .* mean 'coad'"),
+    ],
+)
+def test_one_mistake_gives_one_message_with_its_line(load, content, expected):
+    with pytest.raises(StudyError) as error:
+        load(content)
+    _, message = str(error.value).splitlines()
+    assert re.search(expected, message), message
+
+
+def test_mistakes_come_in_the_files_order(load):
+    with pytest.raises(StudyError, match=r"line 1: folds.count.*\n.*line 6: seed"):
+        load("folds: {count: 1}\n" + LEAST + "seed: x\n")
+
+
+@pytest.mark.parametrize("last", ["# Zürich".encode("cp1252"), b"# \x07", b"seed: 1: 2"])
+def test_text_that_is_no_yaml_has_its_line(load, last):
+    with pytest.raises(StudyError, match="line 6"):
+        load(f"# {'é' * 40}\n{LEAST}".encode() + last + b"\n" * 50)
 
 
 def test_a_missing_study_says_how_to_get_one(tmp_path):

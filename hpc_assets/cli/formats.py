@@ -1,9 +1,8 @@
 """Rows on standard output, for a reader, a spreadsheet or a program."""
 
-import csv
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from itertools import islice
 from typing import Any
@@ -15,11 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from hpc_assets.errors import StudyError
-
-Rows = Iterable[Sequence[Any]]
+from hpc_assets.export.delimited import Rows, write_delimited
 
 _MOST_TABLE_ROWS = 200
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def wrapped(text: str, indent: int = 0, hanging: int = 0) -> str:
@@ -43,9 +40,7 @@ def write_table(names: Sequence[str], rows: Rows) -> None:
 
 
 def write_csv(names: Sequence[str], rows: Rows) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_not_a_formula, names))
-    writer.writerows(map(_not_a_formula, row) for row in rows)
+    write_delimited(sys.stdout, names, rows)
 
 
 def write_json(names: Sequence[str], rows: Rows) -> None:
@@ -74,8 +69,3 @@ def _short(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}" if abs(value) < 1000 else f"{value:.1f}"
     return "" if value is None else str(value)
-
-
-def _not_a_formula(value: Any) -> Any:
-    """A spreadsheet would run an id such as `=1+1`. An apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

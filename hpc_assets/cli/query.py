@@ -1,7 +1,7 @@
-"""`hpc sql`."""
+"""`hpc sql`, and the same tables and ready queries by name for `hpc export`."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ import duckdb
 from hpc_assets.bundled import SQL
 from hpc_assets.cli.formats import WRITERS
 from hpc_assets.errors import StudyError
+from hpc_assets.export.tables import Query
+from hpc_assets.inputs.spelling import listed
 from hpc_assets.lake.catalog import ensure_served, reading
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
@@ -56,6 +58,32 @@ def catalog_of(lake: Lake, graph: Graph) -> Iterator[duckdb.DuckDBPyConnection]:
         raise StudyError(f"{error}\n{hint}") from error
     except duckdb.Error as error:
         raise StudyError(f"{error}\n`hpc sql 'SHOW TABLES'` lists the tables.") from error
+
+
+def table_names(db: duckdb.DuckDBPyConnection) -> set[str]:
+    found = db.sql("SELECT table_schema, table_name FROM information_schema.tables").fetchall()
+    return {
+        f"{schema}.{name}".removeprefix("main.") for schema, name in found if schema != "internal"
+    }
+
+
+def query_named(
+    db: duckdb.DuckDBPyConnection, name: str, assignments: Sequence[str], kinds: Collection[str]
+) -> Query:
+    """A table or else a ready query. The `kinds` of export are suggested for a slip too."""
+    tables, ready = table_names(db), ready_queries()
+    if name in tables:
+        text = "FROM " + ".".join(f'"{part}"' for part in name.split("."))
+    elif name.removesuffix(".sql") in ready:
+        text = ready[name.removesuffix(".sql")].text
+    else:
+        nearest = difflib.get_close_matches(name, [*kinds, *tables, *ready], n=1)
+        hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+        raise StudyError(
+            f"'{name}' is no table or ready query, and not one of {listed(sorted(kinds))}.{hint} "
+            "`hpc sql 'SHOW TABLES'` lists the tables, and `hpc sql` the queries."
+        )
+    return Query(db, name, text, _parameters(db, text, assignments))
 
 
 def _text(query: str) -> str:

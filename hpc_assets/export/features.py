@@ -18,8 +18,8 @@ from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES, MPP_AT_1X
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.packs import Pack
-from hpc_assets.lake.store import Lake, read_files
-from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES, read_vectors
+from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES
 from hpc_assets.pipeline.images.tiles import TILES
 from hpc_assets.progress import progress
 
@@ -133,9 +133,7 @@ def _replace(served: Served, out: Path, stale: set[Path], due: Mapping[Path, _So
 def _read(served: Served, source: _Source) -> tuple[pl.DataFrame, NDArray[Any]]:
     if source.pack:
         return source.pack.index(), source.pack.features()
-    tile_ids, vectors = read_vectors(served.shard(EMBEDDINGS, source.slide))
-    tiles = read_files([served.shard(TILES, source.slide)], "tile_id", "x", "y", "size")
-    return tile_ids.to_frame().join(tiles, on="tile_id", maintain_order="left"), vectors
+    return served.embedded_tiles(source.slide)
 
 
 def _write(path: Path, source: _Source, tiles: pl.DataFrame, features: NDArray[Any]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hpc_assets.export.features import export_features
 from hpc_assets.export.release import export_release
 from hpc_assets.export.request import Request
+from hpc_assets.export.tiles import export_anndata
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 
@@ -16,6 +17,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
+    "anndata": Kind(export_anndata, ("--cohort",)),
     "features": Kind(export_features, ("--cohort",)),
     "release": Kind(export_release, ("--release",)),
 }

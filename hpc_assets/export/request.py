@@ -1,5 +1,6 @@
 """What `hpc export` is asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,3 +10,4 @@ class Request:
     out: Path
     cohort: str | None = None
     release: str | None = None
+    assignments: Sequence[str] = ()

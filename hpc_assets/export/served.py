@@ -5,17 +5,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.catalog import ensure_served, published
 from hpc_assets.lake.commit import Address, Commit, Stored
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.schema import Table
-from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES
+from hpc_assets.lake.store import Lake, read_files
+from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES, read_vectors
 from hpc_assets.pipeline.images.encoder import ENCODER
-from hpc_assets.pipeline.images.tiles import SLIDE_TILING
+from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TILES
 from hpc_assets.pipeline.inputs.intake import SLIDES
 
 
@@ -54,9 +56,15 @@ class Served:
         assert stored
         return self.lake.root / stored.files[slide.slide_id]
 
+    def embedded_tiles(self, slide: Slide) -> tuple[pl.DataFrame, NDArray[np.float32]]:
+        """Each tile's id and box, and its embedding."""
+        tile_ids, vectors = read_vectors(self.shard(EMBEDDINGS, slide))
+        tiles = read_files([self.shard(TILES, slide)], "tile_id", "x", "y", "size")
+        return tile_ids.to_frame().join(tiles, on="tile_id", maintain_order="left"), vectors
+
     def slides(self, cohort: str | None) -> list[Slide]:
         """Those with embeddings, of one cohort or of all."""
-        found = []
+        found: list[Slide] = []
         for name in self.cohorts(cohort):
             if embedded := self.stored(EMBEDDINGS, name):
                 patients = self.read(SLIDES, name).select("slide_id", "patient_id")

@@ -8,6 +8,9 @@ import polars as pl
 
 from hpc_assets.errors import Problem
 from hpc_assets.inputs.covariates import read_covariates
+from hpc_assets.inputs.date_columns import DATE_COLUMNS, maps_dates, with_date_names
+from hpc_assets.inputs.dated_outcomes import Dated, read_dated
+from hpc_assets.inputs.gdc import with_gdc_columns_combined
 from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.numbers import read_numbers
 from hpc_assets.inputs.outcomes import (
@@ -16,8 +19,9 @@ from hpc_assets.inputs.outcomes import (
     OUTCOME_COLUMNS,
     outcome_titles,
     read_outcomes,
+    time_columns,
 )
-from hpc_assets.inputs.portals import LAYOUTS, cut_to_cancer_types, with_gdc_columns_combined
+from hpc_assets.inputs.portals import LAYOUTS, cut_to_cancer_types
 from hpc_assets.inputs.spelling import folded, listed, one_spelling, plain_name, quoted
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.inputs.vocabulary import sex_of, stage_of
@@ -63,14 +67,17 @@ def read_clinical(
 ) -> Clinical:
     """`slide_patients` is asked only when a table of several cancer types has no `where`."""
     further = tuple(map(plain_name, covariates))
-    table = with_gdc_columns_combined(read_table(source, replace(COLUMNS, further=further)))
+    table, reads_dates = _read(source, replace(COLUMNS, further=further))
     if slide_patients and not source.where:
         table = cut_to_cancer_types(table, slide_patients)
+    table = with_gdc_columns_combined(table)
     ids = table.ids("patient_id")
-    further_values = read_covariates(table, ids, covariates, outcome_titles(source, table))
-    outcomes, outcome_problems = read_outcomes(source, table, ids, further)
+    dated = read_dated(source, table, ids, time_columns(source, table)) if reads_dates else Dated()
+    titles = outcome_titles(source, table) | dated.titles
+    further_values = read_covariates(table, ids, covariates, titles)
+    outcomes, outcome_problems = read_outcomes(source, table, ids, further, dated.follow_up)
     values: dict[str, Sequence[object]] = {
-        "age": _ages(table),
+        "age": dated.ages or _ages(table),
         "sex": _translated(table, "sex", sex_of),
         "stage": _translated(table, "stage", stage_of),
         "arm": one_spelling(table.column("arm")),
@@ -80,9 +87,22 @@ def read_clinical(
         *table.problems,
         *_alike_ids(table, ids),
         *_unrecognised(table, ids, values),
+        *dated.problems,
         *outcome_problems,
     ]
     return Clinical(_patients(table, ids, values), outcomes, problems, *further_values)
+
+
+def _read(source: TableSource, columns: Columns) -> tuple[Table, bool]:
+    """Dates are left alone in a table that has an outcome without them, unless one is mapped."""
+    with_dates = replace(columns, optional=f"{columns.optional}|{DATE_COLUMNS}")
+    if not maps_dates(source):
+        # The mapping may hold a name that only a table of dates has.
+        has_flag = any(plain_name(name) not in columns for name in source.columns)
+        table = read_table(source, with_dates if has_flag else columns)
+        if time_columns(source, table):
+            return table, False
+    return with_date_names(source, read_table(source, with_dates)), True
 
 
 def _ages(table: Table) -> list[float | None]:

@@ -6,9 +6,10 @@ from dataclasses import replace
 import polars as pl
 
 from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.date_text import is_serial
 from hpc_assets.inputs.numbers import read_numbers, readings_of
 from hpc_assets.inputs.portals import OTHER_OUTCOME_TITLES
-from hpc_assets.inputs.spelling import listed, one_spelling, plain_name, quoted
+from hpc_assets.inputs.spelling import has_date, listed, one_spelling, plain_name, quoted
 from hpc_assets.inputs.table import Table, is_missing
 
 SCHEMA = pl.Schema(
@@ -28,6 +29,12 @@ def read_covariates(
             problems.append(_absent(table, covariate))
             continue
         _refuse_outcome(table, covariate, outcome_titles)
+        if holds_dates(table, name):
+            raise StudyError(
+                f"{table.path}: the covariate '{covariate}' holds dates, which may identify "
+                "patients and are never stored. Give a year or a number of days instead, or "
+                "remove it from `survival.covariates` in study.yaml."
+            )
         if is_numeric(table.column(name)):
             numbers = measurements(table, name)
             rows += ((p, covariate, n, None) for p, n in table.by_id(ids, name, numbers).items())
@@ -55,6 +62,15 @@ def _refuse_outcome(table: Table, covariate: str, outcome_titles: Collection[str
             "outcome, so a model would predict it from itself. Remove it from "
             "`survival.covariates` in study.yaml."
         )
+
+
+def holds_dates(table: Table, name: str) -> bool:
+    """A stray date among numbers is read as missing. Only the title shows Excel's day numbers."""
+    texts = set(filter(None, table.column(name)))
+    if not is_numeric(table.column(name)):
+        return any(map(has_date, texts))
+    words = plain_name(table.titles[name]).split("_")
+    return not {"date", "dob"}.isdisjoint(words) and any(map(is_serial, texts))
 
 
 def _without_percent(text: str) -> str:

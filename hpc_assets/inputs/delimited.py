@@ -9,6 +9,7 @@ from pathlib import Path
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.header import SEARCHED_ROWS, Columns, choose_header
+from hpc_assets.inputs.notes import is_note
 from hpc_assets.study.tables import TableSource
 
 SEPARATORS = "\t,;|"
@@ -91,6 +92,9 @@ def aligned(path: Path, header: list[str], rows: Iterator[Row], separator: str) 
         is_comment = len(cells) == 1 < named and cells[0].startswith("#")
         if is_comment or not "".join(cells).strip():
             continue
+        if len(cells) == 1 < named and is_note(cells[0]) and not _is_a_row(cells[0], named):
+            yield number, cells + [""] * (len(header) - 1)
+            continue
         first = first or (number, cells)
         fits = len(cells) == len(header) or (
             len(cells) >= named and not "".join(cells[named:]).strip()
@@ -103,3 +107,8 @@ def aligned(path: Path, header: list[str], rows: Iterator[Row], separator: str) 
                 f"quote cells that contain {separator!r}, and delete notes below the table."
             )
         yield number, cells
+
+
+def _is_a_row(line: str, width: int) -> bool:
+    """A file may have been joined to one with another separator."""
+    return any(line.count(separator) >= width - 1 for separator in SEPARATORS)

@@ -13,7 +13,8 @@ from hpc_assets.inputs import limits
 from hpc_assets.inputs.grid_rows import FEATURE_TITLES, PATIENT_TITLES, GridRows, open_grid
 from hpc_assets.inputs.numbers import NOTATIONS, readings_of
 from hpc_assets.inputs.spelling import plain_name, quoted
-from hpc_assets.inputs.table import apply_conditions, conditions_of, is_missing, trimmed
+from hpc_assets.inputs.table import is_missing, trimmed
+from hpc_assets.inputs.where import apply_conditions, conditions_of
 from hpc_assets.study.tables import TableSource
 
 Floats = NDArray[np.floating[Any]]

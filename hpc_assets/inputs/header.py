@@ -45,21 +45,24 @@ def mapped_titles(source: TableSource) -> dict[str, str]:
     return {plain_name(name): title for name, title in source.columns.items()}
 
 
+def has_required(source: TableSource, columns: Columns, cells: Sequence[str]) -> bool:
+    mapping = mapped_titles(source)
+    required = {plain_name(mapping.get(name, name)) for name in columns.required}
+    return required <= set(map(plain_name, cells)) or columns.layout_of(cells) is not None
+
+
 def choose_header(
     source: TableSource, columns: Columns, candidates: Iterable[tuple[Place, list[str]]]
 ) -> tuple[Place, list[str]]:
     """The first row with the required columns and the most others, else the likeliest header."""
-    mapping = mapped_titles(source)
-    required = {plain_name(mapping.get(name, name)) for name in columns.required}
-    mapped = set(map(plain_name, mapping.values()))
+    mapped = set(map(plain_name, source.columns.values()))
 
     def rank(candidate: tuple[Place, list[str]]) -> tuple[bool, bool, int, bool]:
         cells = candidate[1]
         names = set(map(plain_name, cells))
         is_comment = cells[0].lstrip().startswith("#") and bool(plain_name(cells[0]))
         known = sum(name in columns or name in mapped for name in names)
-        is_whole = required <= names or columns.layout_of(cells) is not None
-        return is_whole, not is_comment, known, len(names - {""}) > 1
+        return has_required(source, columns, cells), not is_comment, known, len(names - {""}) > 1
 
     filled = (candidate for candidate in candidates if "".join(candidate[1]).strip())
     best = max(filled, key=rank, default=None)

@@ -46,7 +46,7 @@ def match_slides(
     if manifest is None:
         slides = [_Slide(name, _patient_in(name) or name) for name in slide_ids]
     else:
-        slides, problems = _through_manifest(slide_ids, manifest)
+        slides, problems = _through_manifest(slide_ids, manifest, frozen_sections)
     sites = {} if patients is None else dict(patients.select("patient_id", "site").iter_rows())
     slides, spelling_problems = _respell_patients(slides, sites)
     slides = [_completed(slide, sites, frozen_sections) for slide in slides]
@@ -80,7 +80,7 @@ def _patient_in(slide_id: str) -> str | None:
 
 
 def _through_manifest(
-    slide_ids: Sequence[str], manifest: pl.DataFrame
+    slide_ids: Sequence[str], manifest: pl.DataFrame, frozen_sections: bool
 ) -> tuple[list[_Slide], list[Problem]]:
     rows = [_Slide(*row) for row in manifest.select(*manifests.SCHEMA).iter_rows()]
     rows_by_slide = _rows_by_slide(slide_ids, rows)
@@ -93,9 +93,17 @@ def _through_manifest(
         for name in slide_ids
     ]
     problems = [Problem(slide.slide_id, slide.exclusion) for slide in slides if slide.exclusion]
+    unneeded = 0
     for name in spare_rows:
+        barcode = parse_barcode(slide_id_in(name))
+        if barcode and _exclusion(barcode, frozen_sections):
+            unneeded += 1
+            continue
         message = "This manifest row has no slide file. Add the file, or correct the row."
         problems.append(Problem(name, message + near_files.hint(slide_id_in(name))))
+    if unneeded:
+        message = "These have no slide file, but would be excluded as frozen or normal tissue."
+        problems.append(Problem(f"{unneeded:,} manifest rows", message))
     return slides, problems
 
 

@@ -111,6 +111,8 @@ def _feature_column(grid: Grid, patients: PatientIds) -> int:
     titled = [names[title] for title in FEATURE_TITLES if title in names]
     numbered = [0] if 0 in others and all(map(str.isdigit, filter(None, grid.labels[0]))) else []
     texts = [position for position in others if _is_text(grid, position)]
+    # A column of groups, such as each score's source, may come before the names.
+    texts.sort(key=lambda p: 2 * len(set(grid.labels[p])) <= len(grid.labels[p]))
     candidates = [p for p in titled + texts + numbered if any(grid.labels[p])]
     if not candidates:
         raise StudyError(

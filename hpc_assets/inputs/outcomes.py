@@ -1,6 +1,6 @@
 """Time-to-event outcomes, from the pairs of time and event columns in a clinical table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import polars as pl
 
@@ -20,30 +20,38 @@ SCHEMA = pl.Schema(
 )
 _HOW_TO_PAIR = (
     "An outcome needs `<endpoint>_event` and `<endpoint>_days`, `_months` or `_years`. Rename the "
-    "columns, or map them in study.yaml, as in `columns: {os_event: Died, os_months: Follow-up}`."
+    "columns, or map them in study.yaml, as in `columns: {os_event: Died, os_months: Follow-up}`. "
+    "For dates, map `start_date`, `death_date` and `last_follow_up_date`."
 )
+FollowUp = tuple[float, bool] | str
+"""Days and event, or why the patient has no outcome."""
 
 
 def read_outcomes(
-    source: TableSource, table: Table, ids: Sequence[str], covariates: Collection[str]
+    source: TableSource,
+    table: Table,
+    ids: Sequence[str],
+    covariates: Collection[str],
+    dated: Mapping[str, Mapping[str, FollowUp]],
 ) -> tuple[pl.DataFrame, list[Problem]]:
-    time_columns = _time_columns(source, table)
+    """`dated` holds the endpoints that dates gave, by patient."""
+    columns = time_columns(source, table)
     # A portal's other columns, such as years of smoking, were never meant as outcomes.
     not_outcomes = set(table.cells if table.layout else ()).difference(mapped_titles(source))
-    problems = _unused_columns(table, time_columns, {*not_outcomes, *covariates})
+    others = {*not_outcomes, *covariates, *(f"{endpoint}_event" for endpoint in dated)}
+    problems = _unused_columns(table, columns, others, has_dates=bool(dated))
+    timed = {endpoint: _timed(source, table, ids, name) for endpoint, name in columns.items()}
     rows = []
-    for endpoint, time_column in time_columns.items():
-        days = table.by_id(ids, time_column, _days(source, table, time_column))
-        events = table.by_id(ids, f"{endpoint}_event", _events(table, f"{endpoint}_event"))
-        for patient in sorted(days.keys() | events.keys()):
-            if fault := _fault(days.get(patient), events.get(patient)):
+    for endpoint, patients in {**timed, **dated}.items():
+        for patient, outcome in sorted(patients.items()):
+            if isinstance(outcome, str):
                 message = (
-                    f"The {endpoint} outcome is left out: {fault}. Correct it in {table.path}."
+                    f"The {endpoint} outcome is left out: {outcome}. Correct it in {table.path}."
                 )
                 problems.append(Problem(patient, message))
             else:
-                rows.append((patient, endpoint, days[patient], events[patient]))
-        if blank := sorted(set(ids) - days.keys() - events.keys()):
+                rows.append((patient, endpoint, *outcome))
+        if blank := sorted(set(ids) - patients.keys()):
             message = (
                 f"No {endpoint} time or event for {listed(blank)}. Add them if they are known."
             )
@@ -51,14 +59,21 @@ def read_outcomes(
     return pl.DataFrame(rows, SCHEMA, orient="row").sort("patient_id", "endpoint"), problems
 
 
+def _timed(source: TableSource, table: Table, ids: Sequence[str], name: str) -> dict[str, FollowUp]:
+    event_column = f"{name.rpartition('_')[0]}_event"
+    days = table.by_id(ids, name, _days(source, table, name))
+    events = table.by_id(ids, event_column, read_events(table, event_column))
+    return {p: _follow_up(days.get(p), events.get(p)) for p in days.keys() | events.keys()}
+
+
 def outcome_titles(source: TableSource, table: Table) -> set[str]:
     """The file's names for every endpoint's event and times."""
-    endpoints = _time_columns(source, table)
+    endpoints = time_columns(source, table)
     names = (f"{e}_{suffix}" for e in endpoints for suffix in (*DAYS_PER, "time", "event"))
     return {table.titles[name] for name in names if name in table.titles}
 
 
-def _time_columns(source: TableSource, table: Table) -> dict[str, str]:
+def time_columns(source: TableSource, table: Table) -> dict[str, str]:
     """Each endpoint's time column: a mapped one if there is one, else that of the finest unit."""
     mapped = mapped_titles(source)
     chosen = {}
@@ -76,25 +91,27 @@ def _time_columns(source: TableSource, table: Table) -> dict[str, str]:
     return chosen
 
 
-def _unused_columns(table: Table, time_columns: dict[str, str], others: set[str]) -> list[Problem]:
-    used = {*others, *time_columns.values(), *(f"{endpoint}_event" for endpoint in time_columns)}
+def _unused_columns(
+    table: Table, times: dict[str, str], others: set[str], has_dates: bool
+) -> list[Problem]:
+    used = {*others, *times.values(), *(f"{endpoint}_event" for endpoint in times)}
     suffixes = tuple(f"_{suffix}" for suffix in (*DAYS_PER, "time", "event"))
     unused = [name for name in table.cells if name.endswith(suffixes) and name not in used]
-    if not time_columns and unused:
+    if times or has_dates:
+        return [Problem(table.titles[name], _why_unused(table, name, times)) for name in unused]
+    if unused:
         raise StudyError(
             f"{table.path} has no whole outcome, only "
             f"{listed([table.titles[name] for name in unused])}. {_HOW_TO_PAIR}"
         )
-    if not time_columns:
-        return [Problem(str(table.path), f"The table has no outcomes. {_HOW_TO_PAIR}")]
-    return [Problem(table.titles[name], _why_unused(table, name, time_columns)) for name in unused]
+    return [Problem(str(table.path), f"The table has no outcomes. {_HOW_TO_PAIR}")]
 
 
-def _why_unused(table: Table, name: str, time_columns: dict[str, str]) -> str:
+def _why_unused(table: Table, name: str, times: dict[str, str]) -> str:
     endpoint, _, suffix = name.rpartition("_")
     opening = f"This column of {table.path} is not used, because"
-    if endpoint in time_columns:
-        rival = table.titles[time_columns[endpoint]]
+    if endpoint in times:
+        rival = table.titles[times[endpoint]]
         return f"{opening} '{rival}' gives the time. To prefer it, map it under `columns`."
     partner = "time" if suffix == "event" else "event"
     return f"{opening} it has no {partner} column. {_HOW_TO_PAIR}"
@@ -119,7 +136,7 @@ def _days(source: TableSource, table: Table, name: str) -> list[float | None]:
     return [None if time is None else time * DAYS_PER[unit] for time in times]
 
 
-def _events(table: Table, name: str) -> list[bool | None]:
+def read_events(table: Table, name: str) -> list[bool | None]:
     texts = table.column(name)
     events = {text: event_of(text) for text in dict.fromkeys(texts) if text is not None}
     for text, event in events.items():
@@ -134,9 +151,9 @@ def _events(table: Table, name: str) -> list[bool | None]:
     return [None if text is None else events[text] for text in texts]
 
 
-def _fault(days: float | None, event: bool | None) -> str | None:
+def _follow_up(days: float | None, event: bool | None) -> FollowUp:
     if days is None:
         return "its time is missing"
     if event is None:
         return "its event is missing"
-    return "its time is negative" if days < 0 else None
+    return "its time is negative" if days < 0 else (days, event)

@@ -7,7 +7,7 @@ from hpc_assets.errors import Problem
 from hpc_assets.inputs.ids import PatientIds
 from hpc_assets.inputs.layout import Layout
 from hpc_assets.inputs.near import NearIds
-from hpc_assets.inputs.spelling import folded, listed, quoted
+from hpc_assets.inputs.spelling import listed, quoted
 from hpc_assets.inputs.table import Table
 
 # The space keeps these apart from any column that a user can name.
@@ -33,11 +33,11 @@ XENA = Layout(
     time_unit="days",
 )
 
-_GDC_PATIENT = "case_submitter_id cases_submitter_id submitter_id"
+GDC_PATIENT = "case_submitter_id cases_submitter_id submitter_id"
 GDC = Layout(
-    signature=(_GDC_PATIENT, "vital_status", "days_to_death", "days_to_last_follow_up"),
+    signature=(GDC_PATIENT, "vital_status", "days_to_death", "days_to_last_follow_up"),
     titles={
-        "patient_id": _GDC_PATIENT,
+        "patient_id": GDC_PATIENT,
         "os_event": "vital_status",
         "os_days": "days_to_death",
         "age": "age_at_index",
@@ -87,21 +87,6 @@ OTHER_OUTCOME_TITLES = {
     "new_tumor_event_dx_days_to",
 }
 """Columns that give the outcome away, though no endpoint may be read from them."""
-
-
-def with_gdc_columns_combined(table: Table) -> Table:
-    """The time is to death, else to the last follow-up. Other cancers give no stage or time."""
-    if table.layout is not GDC:
-        return table
-    is_other = [folded(text or "") == "false" for text in table.column(IS_PRIMARY)]
-    cells, titles = dict(table.cells), dict(table.titles)
-    for name in table.from_layout & {"stage", LAST_CONTACT}:
-        cells[name] = [None if other else t for t, other in zip(cells[name], is_other, strict=True)]
-    if "os_days" in table.from_layout:
-        times = zip(cells["os_days"], cells[LAST_CONTACT], strict=True)
-        cells["os_days"] = [death or contact for death, contact in times]
-        titles["os_days"] += f"' or '{titles[LAST_CONTACT]}"
-    return replace(table, cells=cells, titles=titles)
 
 
 def cut_to_cancer_types(table: Table, slide_patients: Callable[[], Collection[str]]) -> Table:

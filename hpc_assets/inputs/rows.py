@@ -11,12 +11,21 @@ from pathlib import Path
 
 import fastexcel
 import polars as pl
+from defusedxml import DefusedXmlException
+from defusedxml.ElementTree import ParseError
 
 from hpc_assets.errors import StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.delimited import Row, read_delimited
-from hpc_assets.inputs.header import SEARCHED_ROWS, Columns, choose_header
-from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet
+from hpc_assets.inputs.header import (
+    SEARCHED_ROWS,
+    Columns,
+    choose_header,
+    has_required,
+    mapped_titles,
+)
+from hpc_assets.inputs.spelling import listed
+from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet, sheet_names
 from hpc_assets.study.tables import TableSource
 
 PARQUET_SIGNATURE = b"PAR1"
@@ -26,6 +35,8 @@ _DAMAGED = (
     zlib.error,
     zipfile.BadZipFile,
     fastexcel.FastExcelError,
+    DefusedXmlException,
+    ParseError,
     pl.exceptions.PolarsError,
     pl.exceptions.PanicException,
 )
@@ -36,7 +47,7 @@ def read_rows(source: TableSource, columns: Columns) -> tuple[list[str], Iterato
     with reading(source.path):
         content = read_bytes(source.path)
         if content.startswith(WORKBOOK_SIGNATURES):
-            return _below_header(source, columns, read_sheet(source, content))
+            return _below_header(source, columns, content)
         refuse_sheet(source)
         if content.startswith(PARQUET_SIGNATURE):
             frame = _read_parquet(source.path, content)
@@ -92,9 +103,18 @@ def _read_parquet(path: Path, content: bytes) -> pl.DataFrame:
 
 
 def _below_header(
-    source: TableSource, columns: Columns, sheet: pl.DataFrame
+    source: TableSource, columns: Columns, content: bytes
 ) -> tuple[list[str], Iterator[Row]]:
-    number, header = choose_header(source, columns, numbered(sheet.head(SEARCHED_ROWS), first=1))
+    sheet = read_sheet(source, content)
+    head = list(numbered(sheet.head(SEARCHED_ROWS), first=1))
+    is_right = source.sheet or any(has_required(source, columns, cells) for _, cells in head)
+    if not is_right and len(names := sheet_names(content)) > 1:
+        titles = [mapped_titles(source).get(name, name) for name in columns.required]
+        raise StudyError(
+            f"{source.path} has no row with {listed(titles)} on its first sheet. Set `sheet` to "
+            f"one of {listed(names)} in study.yaml, and map other titles under `columns`."
+        )
+    number, header = choose_header(source, columns, head)
     return header, numbered(sheet.slice(number), first=number + 1)
 
 

@@ -5,6 +5,20 @@ import unicodedata
 from collections.abc import Collection, Iterable
 from itertools import islice
 
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
+)
+_DAY = r"\d\d?(?:st|nd|rd|th)?(?:\ of)?"
+_DATE = re.compile(
+    rf"""(?<![\w./-])(?:
+        (?P<first>\d{{4}})(?P<a>[-./])(?:\d\d?|{_MONTH})(?P=a)\d\d?(?![\d./-])
+        | (?: \d\d?(?P<b>[-./])\ ?\d\d?(?P=b)\ ? | {_DAY}[-./ ]*{_MONTH}[-./, ]*
+            | {_MONTH}[-./ ]*{_DAY}[-./, ]+ )(?P<last>\d{{4}}|\d\d)(?![\d/-])
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
 
 def folded(text: str) -> str:
     """The same for texts that differ only in letter case, spacing or Unicode normal form."""
@@ -24,8 +38,19 @@ def one_spelling(values: Iterable[str | None]) -> list[str | None]:
     return [None if value is None else chosen[folded(value)] for value in values]
 
 
+def has_date(text: str) -> bool:
+    return _DATE.search(text) is not None
+
+
+def _without_year(date: re.Match[str]) -> str:
+    year = date["first"] or date["last"]
+    hidden = "Y" * len(year)
+    return hidden + date[0][len(year) :] if date["first"] else date[0][: -len(year)] + hidden
+
+
 def quoted(value: object) -> str:
-    text = " ".join(str(value).split())
+    """Messages are kept in the lake, and a date may identify a patient, so its year is hidden."""
+    text = _DATE.sub(_without_year, " ".join(str(value).split())[:200])
     return f"'{text}'" if len(text) <= 80 else f"'{text[:77]}...'"
 
 

@@ -1,7 +1,7 @@
 """The one reader for a user's table: our columns of it, as text, with their row numbers."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import compress
@@ -11,10 +11,12 @@ from typing import TypeVar
 from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs import limits
 from hpc_assets.inputs.delimited import Row
-from hpc_assets.inputs.header import Columns, locate, locate_columns, mapped_titles
+from hpc_assets.inputs.header import Columns, locate_columns, mapped_titles
 from hpc_assets.inputs.layout import Layout
+from hpc_assets.inputs.notes import is_remark
 from hpc_assets.inputs.rows import file_sha256, read_rows
-from hpc_assets.inputs.spelling import folded, listed, plain_name, quoted
+from hpc_assets.inputs.spelling import plain_name, quoted
+from hpc_assets.inputs.where import Rows, apply_conditions, conditions_of
 from hpc_assets.study.tables import TableSource
 
 Value = TypeVar("Value")
@@ -38,7 +40,7 @@ class Table:
     """Text by our column name. A missing value is None."""
     row_numbers: list[int]
     problems: list[Problem]
-    """What `where` removed, and what it did not find."""
+    """The rows that were left out, and what `where` did not find."""
     layout: Layout | None
     from_layout: frozenset[str]
     """Our columns that neither a mapping nor our own name gave."""
@@ -113,7 +115,13 @@ def _parsed(version: _Version, columns: Columns) -> Table:
     positions = locate_columns(source, columns, header, published)
     conditions = conditions_of(source, header, positions)
     needed = {*positions.values(), *(condition.position for condition in conditions)}
-    kept, problems = apply_conditions(source.path, conditions, _filled_rows(header, rows, needed))
+    ids = [positions[name] for name in columns.required[:1]]
+    filled, remarks = _filled_rows(header, rows, needed, ids)
+    kept, problems = apply_conditions(source.path, conditions, filled)
+    if remarks:
+        shown = ", ".join(map(str, remarks[:20])) + " and more" * (len(remarks) > 20)
+        message = f"Left out as totals or notes: row {shown}. Check that none is a patient."
+        problems.append(Problem(str(source.path), message))
     kept = {
         number: row
         for number, row in kept.items()
@@ -136,70 +144,26 @@ def _parsed(version: _Version, columns: Columns) -> Table:
     )
 
 
-_Rows = dict[int, dict[int, str]]
-"""Cells by row number and column position."""
-
-
-@dataclass(frozen=True)
-class _Condition:
-    title: str
-    position: int
-    values: tuple[str, ...]
-
-    @classmethod
-    def of(
-        cls,
-        source: TableSource,
-        header: list[str],
-        positions: Mapping[str, int],
-        title: str,
-        values: str | tuple[str, ...],
-    ) -> "_Condition":
-        """`title` is the file's name for a column or, failing that, ours."""
-        name = plain_name(title)
-        is_only_ours = name in positions and name not in map(plain_name, header)
-        position = positions[name] if is_only_ours else locate(source, header, title)
-        return cls(title, position, (values,) if isinstance(values, str) else values)
-
-
-def conditions_of(
-    source: TableSource, header: list[str], positions: Mapping[str, int]
-) -> list[_Condition]:
-    return [
-        _Condition.of(source, header, positions, title, values)
-        for title, values in source.where.items()
-    ]
-
-
-def _filled_rows(header: list[str], rows: Iterable[Row], needed: set[int]) -> _Rows:
-    """Leaves out empty rows, and the header where joined files repeat it."""
+def _filled_rows(
+    header: list[str], rows: Iterable[Row], needed: set[int], ids: list[int]
+) -> tuple[Rows, list[int]]:
+    """Leaves out empty rows and repeats of the header, and lists the totals and notes."""
     titles = {position: trimmed(header[position]) for position in needed}
-    picked = ((number, {p: trimmed(cells[p]) for p in needed}) for number, cells in rows)
-    return {number: row for number, row in picked if any(row.values()) and row != titles}
+    filled, remarks = {}, []
+    for number, cells in rows:
+        row = {position: trimmed(cells[position]) for position in needed}
+        if not any(row.values()) or row == titles:
+            continue
+        if is_remark(cells) and all(_is_first_or_empty(cells, position) for position in ids):
+            remarks.append(number)
+        else:
+            filled[number] = row
+    return filled, remarks
 
 
-def apply_conditions(
-    path: Path, conditions: list[_Condition], rows: _Rows
-) -> tuple[_Rows, list[Problem]]:
-    problems, total = [], len(rows)
-    for condition in conditions if rows else []:
-        found = {row[condition.position] for row in rows.values()}
-        wanted = set(map(folded, condition.values))
-        matching = {value for value in found if folded(value) in wanted}
-        present = set(map(folded, matching))
-        if absent := [value for value in condition.values if folded(value) not in present]:
-            message = (
-                f"`where` asks for {listed(absent)} in column '{condition.title}', but the rows "
-                f"have {listed(sorted(found), most=40)}. Correct `where` in study.yaml."
-            )
-            if not matching:
-                raise StudyError(f"{path}: {message}")
-            problems.append(Problem(str(path), message))
-        rows = {number: row for number, row in rows.items() if row[condition.position] in matching}
-    if len(rows) < total:
-        message = f"`where` kept {len(rows):,} of {total:,} rows, and the others are not read."
-        problems.append(Problem(str(path), message))
-    return rows, problems
+def _is_first_or_empty(cells: list[str], position: int) -> bool:
+    """A row with `total` as its kind of surgery, and then an id, is a patient's."""
+    return not cells[position].strip() or not "".join(cells[:position]).strip()
 
 
 def trimmed(cell: str) -> str:

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from hpc_assets.errors import Problem, StudyError
-from hpc_assets.inputs.covariates import MOST_LEVELS, is_numeric, measurements, stray_words
+from hpc_assets.inputs.covariates import (
+    MOST_LEVELS,
+    holds_dates,
+    is_numeric,
+    measurements,
+    stray_words,
+)
 from hpc_assets.inputs.header import Columns
 from hpc_assets.inputs.layout import Layout
 from hpc_assets.inputs.patient_rows import patient_rows
@@ -102,6 +108,8 @@ def _values(
     texts = table.column(key)
     if not any(texts):
         raise _NoTraitError("it has no value for the cohort's patients. Fill in any that are known")
+    if holds_dates(table, key):
+        raise _NoTraitError("it holds dates, which may identify patients")
     if not is_numeric(texts):
         return table.by_id(ids, key, _levels(texts))
     numbers = measurements(table, key)

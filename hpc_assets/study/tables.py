@@ -18,6 +18,8 @@ class TableSource(Source):
     """Keep rows whose column has this value, or one of these."""
     time_unit: Literal["days", "months", "years"] | None = None
     """Unit of `<endpoint>_time` columns."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """Order of day, month and year in dates such as `03/04/2020`, if the table does not show it."""
 
 
 class ExpressionSource(TableSource):

@@ -143,3 +143,8 @@ def test_limits(table, monkeypatch, limit, message):
     monkeypatch.setattr(limits, limit, 1)
     with pytest.raises(StudyError, match=message):
         read_features(table(BY_ROW), PATIENTS)
+
+
+def test_a_column_of_groups_does_not_name_the_features(table):
+    content = "Source,SetName,007,P2,P3\nWolf,a,1.5,NA,5\nWolf,b,-2,4.25,6\n"
+    assert read_features(table(content), PATIENTS).features == ["a", "b"]

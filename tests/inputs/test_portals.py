@@ -76,3 +76,24 @@ def test_a_file_is_parsed_again_only_when_it_changes(table, monkeypatch):
     contents = (GDC, GDC, GDC.replace("70", "71"))
     times = [read_clinical(table(text)).outcomes["time_days"][1] for text in contents]
     assert (times, len(parsed)) == ([70, 70, 71], 2)
+
+
+VISITS = """\
+cases.submitter_id\tfollow_ups.submitter_id\tfollow_ups.days_to_follow_up
+a\ta_1\t40
+b\tb_1\t300
+b\tb_2\t'--
+b\tb_3\t90
+"""
+
+
+@pytest.mark.parametrize(("own", "days"), [("'--", 300), ("70", 300), ("400", 400)])
+def test_gdcs_latest_visit_comes_from_the_file_beside_it(table, own, days):
+    table(VISITS, "follow_up.tsv")
+    outcomes = read_clinical(table(GDC.replace("70", own))).outcomes
+    assert outcomes.rows() == [("a", "os", 50, True), ("b", "os", days, False)]
+
+
+def test_gdc_without_its_censored_patients_is_refused(table):
+    with pytest.raises(StudyError, match=r"1 of 1 living patients.*follow_up\.tsv"):
+        read_clinical(table(GDC.replace("70", "'--")))

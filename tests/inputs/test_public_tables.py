@@ -143,11 +143,36 @@ def test_immune_tables(data, name, patient, feature, value):
     assert profiles.values[:, profiles.features.index(feature)].tolist() == [value]
 
 
-def test_a_stamp_slide_table_agrees_with_the_barcodes(data):
-    source = TableSource(
-        path=data("tables/slides/stamp_TCGA-CRC-DX_SLIDE.csv"),
-        columns={"slide_id": "FILENAME", "patient_id": "PATIENT"},
-    )
+def test_normal_samples_give_no_immune_score(data):
+    path = data("tables/immune/iatlas_ebpp_scores_COADREAD.tsv")
+    raw = pl.read_csv(path, separator="\t", n_rows=1)
+    tumours = {name[:12]: raw[name][0] for name in raw.columns if name[13:15] == "01"}
+    paired = sorted({name[:12] for name in raw.columns if name[13:15] == "11"} & set(tumours))
+    profiles = read_features(TableSource(path=path), paired)
+    scores = profiles.values[:, profiles.features.index(raw.item(0, 0))]
+    assert len(paired) > 40
+    assert scores.tolist() == [tumours[patient] for patient in paired]
+
+
+def test_a_gdc_manifest_needs_no_mapping_and_only_diagnostic_slides_are_used(data):
+    """The counts are those of `cut -f2 | cut -c14-15,21-22 | sort | uniq -c`."""
+    source, problems = TableSource(path=data("tables/slides/gdc_manifest_COADREAD.csv")), []
+    manifest = read_manifest(source, problems=problems)
+    assert "no slides are not read: 1,918" in problems[0].message
+    ids = manifest["slide_id"].str.strip_suffix(".svs").to_list()
+    slides = match_slides(ids, manifest, None, frozen_sections=False).slides
+    assert slides["patient_id"].to_list() == [name[:12] for name in ids]
+    used = slides.filter(pl.col("exclusion").is_null())["slide_id"].to_list()
+    assert (len(ids), Counter(name[20:22] for name in used)) == (1972, {"DX": 625})
+    assert slides["exclusion"].str.contains("normal tissue").sum() == 134
+
+    missing, unneeded = match_slides(used[1:], manifest, None, frozen_sections=False).problems
+    assert (missing.subject, unneeded.subject) == (f"{used[0]}.svs", "1,347 manifest rows")
+
+
+@pytest.mark.parametrize("columns", [{}, {"slide_id": "FILENAME", "patient_id": "PATIENT"}])
+def test_a_stamp_slide_table_agrees_with_the_barcodes(data, columns):
+    source = TableSource(path=data("tables/slides/stamp_TCGA-CRC-DX_SLIDE.csv"), columns=columns)
     manifest = read_manifest(source)
     ids = manifest["slide_id"].str.strip_suffix(".h5").to_list()
     matching = match_slides(ids, manifest, None, frozen_sections=False)

@@ -99,6 +99,7 @@ def omics_files(work: Work) -> None:
     reads=(OMICS_FILES, PATIENTS),
     partitioned_by=("cohort",),
     checks={"immune_table_is_used_whole": "The immune table has the cohort's patients, once each."},
+    version=2,
 )
 def immune_features(work: Work) -> None:
     """Immune scores, or any other numeric features, for each of the cohort's patients."""
@@ -127,6 +128,7 @@ def immune_features(work: Work) -> None:
     checks={
         "expression_is_used_whole": "The expression table has the cohort's patients, once each."
     },
+    version=2,
 )
 def expression(work: Work) -> None:
     """Gene expression as a matrix of patients by genes. Raw counts become counts per million."""

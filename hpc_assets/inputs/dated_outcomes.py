@@ -1,0 +1,194 @@
+"""Times and events that are worked out from dates. Only spans of days leave this module."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+
+from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.date_columns import DEATH, LAST_SEEN, START, dated_endpoints
+from hpc_assets.inputs.dates import BIRTH, Day, Unusable, read_dates
+from hpc_assets.inputs.outcomes import MAX_YEARS, FollowUp, read_events
+from hpc_assets.inputs.table import Table
+from hpc_assets.study.tables import TableSource
+
+# These endpoints end at their own event or at death, whichever is first.
+_EVENT_OR_DEATH = {"rfs": "recurrence_date", "pfs": "progression_date"}
+_FLAGS = {DEATH: "os_event", "recurrence_date": "recurrence", "progression_date": "progression"}
+
+
+@dataclass(frozen=True)
+class Dated:
+    follow_up: dict[str, dict[str, FollowUp]] = field(default_factory=dict)
+    """By endpoint and patient."""
+    ages: list[float | None] | None = None
+    """Whole years at the start, for each row, if the table has a birth date and no age."""
+    titles: frozenset[str] = frozenset()
+    """The file's names for the columns that were read."""
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """The columns of one endpoint."""
+
+    start: str
+    flag: str | None
+    end: str | None = None
+    """The day of the event or of censoring, as `flag` says."""
+    event: str | None = None
+    """The day of the event, which is empty if there was none."""
+    death_counts: bool = False
+
+    @property
+    def dates(self) -> list[str]:
+        censoring = [] if self.end else [DEATH, LAST_SEEN]
+        return [name for name in (self.start, self.end, self.event, *censoring) if name]
+
+
+def read_dated(
+    source: TableSource, table: Table, ids: Sequence[str], timed: Collection[str]
+) -> Dated:
+    """The endpoints in `timed` have a column of times, which is used instead."""
+    plans = _plans(table, dated_endpoints(source, table), timed)
+    problems = [
+        Problem(str(table.path), f"The {name} outcome is read from its time column, not the dates.")
+        for name in timed
+        if plans.pop(name, None)
+    ]
+    wanted = {name for plan in plans.values() for name in plan.dates}
+    wanted |= {DEATH} if "os" in plans else set()
+    has_birth = {BIRTH, START} <= table.cells.keys() and "age" not in table.cells
+    names = sorted((wanted | ({BIRTH, START} if has_birth else set())) & table.cells.keys())
+    rows, date_problems = read_dates(table, names, source.date_order)
+    days = {name: table.by_id(ids, name, column) for name, column in rows.items()}
+    flags = {_FLAGS.get(name) for name in names} | {plan.flag for plan in plans.values()}
+    events = {n: table.by_id(ids, n, read_events(table, n)) for n in table.cells if n in flags}
+    follow_up: dict[str, dict[str, FollowUp]] = {endpoint: {} for endpoint in plans}
+    for patient in set(ids):
+        own = _Patient(
+            table,
+            {name: column[patient] for name, column in days.items() if patient in column},
+            {name: column[patient] for name, column in events.items() if patient in column},
+        )
+        for endpoint, plan in plans.items():
+            follow_up[endpoint][patient] = own.follow_up(plan)
+    ages = list(map(_age, rows[BIRTH], rows[START])) if has_birth else None
+    problems += date_problems + _age_problems(table, ids, ages) + _undated_deaths(table, plans)
+    return Dated(follow_up, ages, frozenset(table.titles[n] for n in (*names, *events)), problems)
+
+
+def _plans(table: Table, endpoints: Sequence[str], timed: Collection[str]) -> dict[str, _Plan]:
+    def present(*names: str | None) -> str | None:
+        return next((name for name in names if name in table.cells), None)
+
+    plans = {}
+    for endpoint in endpoints:
+        start, flag = present(f"{endpoint}_{START}", START), present(f"{endpoint}_event")
+        end, own = present(f"{endpoint}_end_date"), present(f"{endpoint}_event_date")
+        event = own or present(_EVENT_OR_DEATH.get(endpoint))
+        is_death = bool(flag if endpoint == "dss" else endpoint == "os" and present(DEATH, flag))
+        if start and end and flag:
+            plans[endpoint] = _Plan(start, flag, end)
+        elif start and (event or is_death) and present(LAST_SEEN):
+            plans[endpoint] = _Plan(start, flag, event=event, death_counts=not own)
+        elif endpoint in timed:
+            continue
+        elif end or own or (start and (event or is_death) and present(DEATH, event)):
+            lacking = LAST_SEEN if not end else f"{endpoint}_event"
+            raise StudyError(
+                f"{table.path} has dates for the {endpoint} outcome, but no column for "
+                f"`{lacking if start else START}`. Add one, or map it in study.yaml with "
+                f"`columns: {{{lacking if start else START}: ITS NAME}}`."
+            )
+    return plans
+
+
+@dataclass(frozen=True)
+class _Patient:
+    table: Table
+    days: dict[str, Day]
+    events: dict[str, bool]
+
+    def follow_up(self, plan: _Plan) -> FollowUp:
+        name, is_event = self._end(plan)
+        if isinstance(is_event, str):
+            return is_event
+        start, end = self.days.get(plan.start), self._checked(name)
+        if not isinstance(start, date):
+            return start.reason if start else f"{self._title(plan.start)} is empty"
+        if not isinstance(end, date):
+            return end.reason if end else f"{self._title(name)} is empty"
+        if end < start:
+            return f"{self._title(name)} is before {self._title(plan.start)}"
+        death = self.days.get(DEATH)
+        if name == plan.event and isinstance(death, date) and end > death:
+            return f"{self._title(name)} is after {self._title(DEATH)}"
+        return float((end - start).days), is_event
+
+    def _end(self, plan: _Plan) -> tuple[str, bool | str]:
+        """The column in which follow-up ends, with the event or else why that is unknown."""
+        flag = self.events.get(plan.flag or "")
+        if plan.end:
+            if plan.flag == _FLAGS[DEATH] and flag is False and DEATH in self.days:
+                return DEATH, False
+            return plan.end, "its event is missing" if flag is None else flag
+        if plan.event and self._checked(plan.event):
+            return plan.event, flag is not False or self._contradiction(str(plan.flag), plan.event)
+        has_died = self._checked(DEATH) is not None
+        last = DEATH if has_died else LAST_SEEN
+        if DEATH not in self.table.cells and self.events.get(_FLAGS[DEATH]):
+            has_died = True
+        if flag and not (plan.death_counts and has_died):
+            needed = plan.event or (DEATH if DEATH in self.table.cells else None)
+            return needed or last, True
+        if flag is None and plan.flag and not plan.event:
+            is_shown_by_dates = plan.flag == _FLAGS[DEATH] and DEATH in self.table.cells
+            return last, has_died if is_shown_by_dates else "its event is missing"
+        return last, plan.death_counts and has_died if flag is None else flag
+
+    def _checked(self, name: str) -> Day | None:
+        """A date of death or recurrence must agree with the column that says yes or no."""
+        day, flag = self.days.get(name), _FLAGS.get(name, "")
+        happened = self.events.get(flag)
+        if happened is False and day:
+            return Unusable(self._contradiction(flag, name))
+        if happened and not day and name in self.table.cells:
+            return Unusable(f"{self._title(flag)} marks an event, but {self._title(name)} is empty")
+        return day
+
+    def _contradiction(self, flag: str, name: str) -> str:
+        return f"{self._title(flag)} marks no event, but {self._title(name)} has a date"
+
+    def _title(self, name: str) -> str:
+        return f"'{self.table.titles[name]}'"
+
+
+def _age(birth: Day | None, start: Day | None) -> float | None:
+    if not (isinstance(birth, date) and isinstance(start, date)):
+        return None
+    years = start.year - birth.year - ((start.month, start.day) < (birth.month, birth.day))
+    return float(years) if 0 <= years <= MAX_YEARS else None
+
+
+def _age_problems(
+    table: Table, ids: Sequence[str], ages: Sequence[float | None] | None
+) -> list[Problem]:
+    return [
+        Problem(
+            ids[index],
+            f"{table.place(BIRTH, index)}: this and '{table.titles[START]}' give no age from 0 to "
+            f"{MAX_YEARS}, so it is missing. Write both dates whole, with years of four digits.",
+        )
+        for index, (text, age) in enumerate(zip(table.column(BIRTH), ages or (), strict=False))
+        if text is not None and age is None
+    ]
+
+
+def _undated_deaths(table: Table, plans: dict[str, _Plan]) -> list[Problem]:
+    if DEATH in table.cells or all(plan.end for plan in plans.values()):
+        return []
+    message = (
+        f"{table.path} has no date of death, so any death is dated by this column. If the table "
+        f"has one, map it with `columns: {{{DEATH}: ITS NAME}}`."
+    )
+    return [Problem(table.titles[LAST_SEEN], message)]

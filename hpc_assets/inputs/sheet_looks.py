@@ -1,0 +1,83 @@
+"""What an .xlsx sheet shows beyond its cells' values: merged cells, and zeros before a number."""
+
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+import polars as pl
+from defusedxml.ElementTree import fromstring
+
+_MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
+# A number has no type, or the type `n`.
+_STYLED_NUMBER = re.compile(
+    rb'<c r="([A-Z]{1,3})(\d{1,7})"(?: t="n")? s="(\d{1,9})"(?: t="n")?><v>(\d+)</v>'
+)
+
+
+def column_number(letters: bytes) -> int:
+    return sum((letter - ord("@")) * 26**place for place, letter in enumerate(letters[::-1]))
+
+
+def as_shown(sheet: pl.DataFrame, archive: zipfile.ZipFile, name: str) -> pl.DataFrame:
+    """`sheet` starts at A1. Cells that are merged across rows give each row their value."""
+    xml = _sheet_xml(archive, name)
+    columns: dict[int, list[str | None]] = {}
+
+    def cells(position: int) -> list[str | None]:
+        if position not in columns:
+            columns[position] = sheet.to_series(position).to_list()
+        return columns[position]
+
+    for position, row, text in _padded_numbers(xml, _padded_styles(archive)):
+        if position < sheet.width and 0 <= row < sheet.height:
+            cells(position)[row] = text
+    for position, spans in _merged_rows(xml).items():
+        done = 0
+        for first, last in sorted(spans) if position < sheet.width else ():
+            for row in range(max(first + 1, done), min(last + 1, sheet.height)):
+                cells(position)[row] = cells(position)[row] or cells(position)[first]
+            done = max(done, last)
+    return sheet.with_columns(pl.Series(sheet.columns[p], c, pl.String) for p, c in columns.items())
+
+
+def _sheet_xml(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Empty for a workbook of another kind, such as .xlsb or .ods."""
+    parts = set(archive.namelist())
+    if not {"xl/workbook.xml", "xl/_rels/workbook.xml.rels"} <= parts:
+        return b""
+    sheets = fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
+    links = {v for s in sheets if s.get("name") == name for k, v in s.items() if k.endswith("}id")}
+    for link in fromstring(archive.read("xl/_rels/workbook.xml.rels")):
+        part = str(PurePosixPath("/xl", link.get("Target", ""))).removeprefix("/")
+        if link.get("Id") in links and part in parts:
+            return archive.read(part)
+    return b""
+
+
+def _padded_styles(archive: zipfile.ZipFile) -> dict[int, int]:
+    """The digits of each style whose number format is only zeros, such as `00000`."""
+    if "xl/styles.xml" not in archive.namelist():
+        return {}
+    styles = fromstring(archive.read("xl/styles.xml"))
+    digits = {
+        form.get("numFmtId"): len(code)
+        for form in styles.iterfind("{*}numFmts/{*}numFmt")
+        if re.fullmatch("0{2,30}", code := form.get("formatCode", ""))
+    }
+    used = (style.get("numFmtId") for style in styles.iterfind("{*}cellXfs/{*}xf"))
+    return {index: digits[form] for index, form in enumerate(used) if form in digits}
+
+
+def _padded_numbers(xml: bytes, digits: dict[int, int]) -> Iterator[tuple[int, int, str]]:
+    for letters, row, style, value in _STYLED_NUMBER.findall(xml) if digits else ():
+        if width := digits.get(int(style)):
+            yield column_number(letters) - 1, int(row) - 1, value.decode().zfill(width)
+
+
+def _merged_rows(xml: bytes) -> dict[int, list[tuple[int, int]]]:
+    spans = defaultdict(list)
+    for letters, first, last in _MERGED.findall(xml):
+        spans[column_number(letters) - 1].append((int(first) - 1, int(last) - 1))
+    return spans

@@ -35,12 +35,13 @@ _KINDS = {
     "tables": rf"tables/\w+/{_KEY}\.parquet",
     "models": rf"models/\w+/{_KEY}\.safetensors",
     "figures and outlines": rf"documents/{_KEY}\.\w+",
+    "thumbnails": r"thumbnails/[^/]+/(artefacts/)?[^/]+\.jpg",
     "half-written files": rf"(.+/)?\.{_KEY}\.partial",
     "checkpoints": rf"scratch/{_KEY}/.+",
 }
 _FOLDERS = (
     *("tables", "headers", "outlines", "commits", "heads", "catalogs", "pixels", "models"),
-    *("documents", "scratch", "releases", "report", "downloads"),
+    *("documents", "scratch", "releases", "report", "thumbnails", "downloads"),
 )
 
 
@@ -78,7 +79,7 @@ def survey(
     slide_files = _slide_file_names(needed, graph, erasing)
 
     def is_unused(kind: str, file: str, written_at: float) -> bool:
-        if file in superseded.files or kind in ("manifests", "half-written files"):
+        if file in superseded.files or kind in ("manifests", "thumbnails", "half-written files"):
             return True
         if kind == "slide records":
             record = read_record(lake.root / file, _SlideRecord) or _SlideRecord()
@@ -117,6 +118,8 @@ def _names(lake: Lake, graph: Graph, since: float, dropped: Collection[str]) -> 
     current = [*heads.values(), *lake.held.values(), *published(lake).commits.values()]
     for commit in current:
         needed.add(commit, must_be_whole=True)
+        # The copies under steady names.
+        needed.files.update(*(stored.documents for stored in commit.tables.values()))
 
     history, catalogs = retention.read_history(lake), retention.recent_catalogs(lake, since)
     manifests = {*map(lake.manifest_path, current), *retention.recent_heads(history, since)}

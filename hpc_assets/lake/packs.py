@@ -14,7 +14,8 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.files import atomic_file
 from hpc_assets.lake.store import read_files
 
-PARTS = ("jpegs", "npy", "parquet", "json")
+OVERVIEW = "npz"
+PARTS = ("jpegs", "npy", "parquet", "json", OVERVIEW)
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from hpc_assets.errors import StudyError
 from hpc_assets.folders import printable
+from hpc_assets.inputs.feature_files import find_feature_files
 from hpc_assets.inputs.outlines.folder import find_outline_files
 from hpc_assets.lake.files import digest
-from hpc_assets.pipeline.inputs.cohort_files import (
-    cohort_files,
-)
 from hpc_assets.progress import log
-from hpc_assets.slides.files import is_settled, stamp
+from hpc_assets.slides.files import file_stamp, find_slide_files, is_settled
 from hpc_assets.study.model import Study
 from hpc_assets.study.tables import TableSource
 
@@ -51,14 +49,18 @@ def _sight(paths: list[Path], study: Study) -> Sighting:
     for path in paths:
         # The run says what is wrong with a file that is gone.
         with suppress(OSError):
-            stamps[str(path)] = stamp(path)
+            stamps[str(path)] = file_stamp(path)
     seconds = study.watch.settle_seconds
     copying = [printable(path) for path, at in stamps.items() if not is_settled(at, seconds)]
     return Sighting(digest(stamps), copying)
 
 
 def _slides(study: Study) -> list[Path]:
-    return [path for cohort in study.cohorts.values() for path in cohort_files(cohort)]
+    return [
+        path
+        for cohort in study.cohorts.values()
+        for path in (find_feature_files if cohort.features else find_slide_files)(cohort.folder)
+    ]
 
 
 def _other_files(study: Study) -> Iterator[Path]:

@@ -15,6 +15,7 @@ from hpc_assets.pipeline.hpcs.resolution import resolution_scores
 from hpc_assets.pipeline.hpcs.robustness import hpc_ownership, hpc_stability
 from hpc_assets.pipeline.images.embeddings import embeddings, training_embeddings
 from hpc_assets.pipeline.images.encoder import encoder
+from hpc_assets.pipeline.images.thumbnails import artefact_thumbnails, thumbnails
 from hpc_assets.pipeline.images.tiles import tiles, training_tiles
 from hpc_assets.pipeline.inputs.covariates import training_covariates
 from hpc_assets.pipeline.inputs.folds import folds
@@ -75,6 +76,7 @@ STEPS = (
     traits,
     outlines,
     tiles,
+    thumbnails,
     slide_batches,
     rna_scores,
     training_set,
@@ -109,6 +111,7 @@ STEPS = (
     risk_thresholds,
     embeddings,
     tile_artefacts,
+    artefact_thumbnails,
     slide_drift,
     tile_hpcs,
     hpc_compositions,

@@ -8,13 +8,17 @@ import cv2
 import numpy as np
 import openslide
 from numpy.typing import NDArray
+from PIL.ImageCms import ImageCmsTransform
 
-from hpc_assets.slides.header import LEVEL_TOLERANCE
+from hpc_assets.slides.header import LEVEL_TOLERANCE, scanned_area
 from hpc_assets.slides.stain import Pixels
 
-_BLOCK_PX = 2048
+BLOCK_PX = 2048
 # Shrinking by less than this cannot alias much, while averaging areas would blur.
 _SLIGHT_SHRINK = 1.2
+
+Box = tuple[int, int, int, int]
+"""Left, top, right and bottom, in whole pixels of a level."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,7 @@ class Grid:
     def only(self, row: int, column: int) -> "Grid":
         return self.part(range(row, row + 1), range(column, column + 1))
 
-    def box(self, downsample: float) -> tuple[int, int, int, int]:
-        """Left, top, right and bottom, in whole pixels of a level with this downsample."""
+    def box(self, downsample: float) -> Box:
         first = self.position(self.rows.start, self.columns.start)
         last = (edge + self.size for edge in self.position(self.rows[-1], self.columns[-1]))
         left, top, right, bottom = (round(edge / downsample) for edge in (*first, *last))
@@ -46,20 +49,15 @@ class Grid:
 
     def blocks(self, downsample: float) -> Iterator["Grid"]:
         """Parts that are small enough to read at once from a level with this downsample."""
-        step = max(1, int(_BLOCK_PX * downsample / self.stride))
+        step = max(1, int(BLOCK_PX * downsample / self.stride))
         for row in range(0, len(self.rows), step):
             for column in range(0, len(self.columns), step):
                 yield self.part(self.rows[row : row + step], self.columns[column : column + step])
 
 
-def lay_grid(slide: openslide.OpenSlide, size: int, overlap: float = 0) -> Grid:
+def lay_grid(slide: openslide.AbstractSlide, size: int, overlap: float = 0) -> Grid:
     """A grid over the scanned area, in OpenSlide's level-0 frame."""
-    left, top, width, height = (
-        int(slide.properties.get(f"openslide.bounds-{name}", whole))
-        for name, whole in zip(
-            ("x", "y", "width", "height"), (0, 0, *slide.dimensions), strict=True
-        )
-    )
+    left, top, width, height = scanned_area(slide)
     # Rounded up, so that tiles which are meant not to overlap share no pixel.
     stride = math.ceil(size * (1 - overlap))
     rows, columns = (range((side - size) // stride + 1) for side in (height, width))
@@ -101,14 +99,16 @@ class Block:
         return np.asarray(cv2.resize(tile, (tile_px, tile_px), interpolation=filter_), np.uint8)
 
 
-def read_block(slide: openslide.OpenSlide, part: Grid, level: int) -> Block:
+def read_box(
+    slide: openslide.AbstractSlide, box: Box, level: int, to_srgb: ImageCmsTransform | None
+) -> Pixels:
     """Unscanned areas come out white."""
-    downsample = slide.level_downsamples[level]
-    left, top, right, bottom = part.box(downsample)
+    downsample, (left, top, right, bottom) = slide.level_downsamples[level], box
     # OpenSlide interpolates, and so blurs, a region that starts between the level's pixels.
     corner = (round(left * downsample), round(top * downsample))
-    rgba = np.asarray(slide.read_region(corner, level, (right - left, bottom - top)))
+    region = slide.read_region(corner, level, (right - left, bottom - top))
+    rgba = np.asarray(to_srgb.apply(region) if to_srgb else region)
     rgb = np.asarray(cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB), np.uint8)
     # A pixel on the edge of a scanned area keeps its own colour: OpenSlide's RGBA is straight.
     rgb[rgba[..., 3] < 128] = 255
-    return Block(part, downsample, rgb)
+    return rgb

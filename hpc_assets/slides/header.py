@@ -5,7 +5,11 @@ from pathlib import Path
 
 import openslide
 
-from hpc_assets.slides.files import UNSUPPORTED_FORMATS
+from hpc_assets.folders import printable
+from hpc_assets.slides import dicom
+from hpc_assets.slides.files import TIFF_SUFFIXES, UNSUPPORTED_FORMATS, is_series
+from hpc_assets.slides.icc import profile_name
+from hpc_assets.slides.ome import UnusableTiffError, is_ome
 
 MAX_SIDE_PX = 1_000_000
 # A level this much coarser than the target still serves: a 0.252 um/px scan's 4x level is 1.008.
@@ -25,31 +29,94 @@ class Header:
     mpp_x: float | None
     mpp_y: float | None
     objective_power: float | None
+    reader: str | None = None
+    """None in a record that lacks this field and those below."""
+    format: str | None = None
+    downsamples: tuple[float, ...] = ()
+    bounds: tuple[int, int, int, int] | None = None
+    """Left, top, width and height of the scanned area."""
+    icc_profile: str | None = None
 
 
-def open_slide(path: Path) -> openslide.OpenSlide:
+def open_slide(path: Path) -> openslide.AbstractSlide:
+    """Whichever reader it has, a region that cannot be decoded raises `OpenSlideError`."""
     if name := UNSUPPORTED_FORMATS.get(path.suffix.lower()):
-        raise BadSlideError(f"{name} is not supported. Convert the slide to a tiled TIFF or SVS.")
+        raise BadSlideError(f"{name} is not supported. Convert the slide to OME-TIFF or SVS.")
     try:
-        return openslide.OpenSlide(path)
-    except openslide.OpenSlideError as error:
-        kind = "".join(path.suffixes[-2:]) if ".ome." in path.name.lower() else path.suffix
+        return _open_series(path) if is_series(path) else _open_file(path)
+    except UnusableTiffError as error:
+        raise BadSlideError(f"This {_kind(path)} file {error}") from error
+    except (openslide.OpenSlideError, OSError) as error:
+        cause = str(error).replace(f"{path.parent}/", "").encode(errors="replace").decode()
         raise BadSlideError(
-            f"OpenSlide cannot open this {kind} file ({error}). "
-            "If it is cut short, copy it again; otherwise convert it to a tiled TIFF or SVS."
+            f"The reader cannot open this {_kind(path)} file ({cause}). "
+            "If it is cut short, copy it again; otherwise convert it to OME-TIFF or SVS."
         ) from error
+
+
+def _open_series(path: Path) -> openslide.OpenSlide:
+    files = dicom.series_of(path)
+    # OpenSlide would pass over such a file, which may be the finest level.
+    if damaged := [file for file in files if dicom.series_id(file) is None]:
+        raise openslide.OpenSlideError(f"{printable(damaged[0].name)} has no DICOM header")
+    return openslide.OpenSlide(files[0])
+
+
+def _open_file(path: Path) -> openslide.AbstractSlide:
+    seen: dict[str, str] = {}
+    try:
+        slide = openslide.OpenSlide(path)
+    except openslide.OpenSlideError:
+        # A vendor's file that OpenSlide refuses is damaged, or is more than its pages show.
+        is_plain = openslide.OpenSlide.detect_format(path) in (None, "generic-tiff")
+        if not (is_plain and path.suffix.lower() in TIFF_SUFFIXES):
+            raise
+    else:
+        is_plain = slide.properties["openslide.vendor"] == "generic-tiff"
+        # Of an OME-TIFF, OpenSlide sees the first plane, without its pyramid or its pixel size.
+        # One that is cut short has lost its XML, which is written last.
+        comment = slide.properties.get("openslide.comment", "")
+        if not (is_plain and (is_ome(comment) or _kind(path) == "OME-TIFF")):
+            return slide
+        with slide:
+            seen = dict(slide.properties)
+    from hpc_assets.slides.tiff import TiffSlide
+
+    return TiffSlide(path, seen)
+
+
+def _kind(path: Path) -> str:
+    if is_series(path):
+        return "DICOM"
+    return "OME-TIFF" if path.stem.lower().endswith(".ome") else path.suffix
+
+
+def scanned_area(slide: openslide.AbstractSlide) -> tuple[int, int, int, int]:
+    """Left, top, width and height, in OpenSlide's level-0 frame."""
+    whole = zip(("x", "y", "width", "height"), (0, 0, *slide.dimensions), strict=True)
+    left, top, width, height = (
+        int(slide.properties.get(f"openslide.bounds-{name}", value)) for name, value in whole
+    )
+    return left, top, width, height
 
 
 def read_header(path: Path) -> Header:
     with open_slide(path) as slide:
         width, height = slide.dimensions
+        if max(width, height) > MAX_SIDE_PX:
+            raise BadSlideError(
+                f"{width:,} x {height:,} px is past the limit of {MAX_SIDE_PX:,} a side. Split it."
+            )
         names = ("openslide.mpp-x", "openslide.mpp-y", "openslide.objective-power")
         mpp_x, mpp_y, power = (float(slide.properties.get(name, 0)) or None for name in names)
-    if max(width, height) > MAX_SIDE_PX:
-        raise BadSlideError(
-            f"{width:,} x {height:,} px is past the limit of {MAX_SIDE_PX:,} a side. Split it."
+        return Header(
+            *(width, height, mpp_x, mpp_y, power),
+            reader="openslide" if isinstance(slide, openslide.OpenSlide) else "tifffile",
+            format=slide.properties["openslide.vendor"],
+            downsamples=slide.level_downsamples,
+            bounds=scanned_area(slide),
+            icc_profile=profile_name(slide),
         )
-    return Header(width, height, mpp_x, mpp_y, power)
 
 
 def true_mpp(header: Header, stated: float | None, target: float) -> float:

@@ -1,21 +1,26 @@
 """Cutting a slide into tissue tiles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from openslide import OpenSlideError
+from PIL.ImageCms import PyCMSError
 
-from hpc_assets.slides.grid import Block, Grid, coarsest_level, lay_grid, read_block
-from hpc_assets.slides.header import BadSlideError, open_slide
+from hpc_assets.slides.grid import Block, Box, Grid, coarsest_level, lay_grid, read_box
+from hpc_assets.slides.header import BadSlideError, open_slide, scanned_area
+from hpc_assets.slides.icc import to_srgb
+from hpc_assets.slides.overview import Fate, Overview, Painter
 from hpc_assets.slides.quality import tissue_mask
 from hpc_assets.slides.regions import Region
 from hpc_assets.slides.stain import Pixels
 from hpc_assets.study.settings import Tiling
 
 _OVERVIEW_PX_PER_TILE = 12
+# No stained section is this dark on average, and most of a fluorescence scan is.
+_BLACK_LEVEL = 32
 
 
 @dataclass(frozen=True)
@@ -40,28 +45,60 @@ class Tiler:
         settings: Tiling,
         overlap: float = 0,
         region: Region | None = None,
+        draws: bool = False,
     ) -> None:
+        """If it `draws`, it fills `overview` from the blocks that it reads anyway."""
         self._path, self._settings, self._region = path, settings, region
         self._slide = open_slide(path)
         self.grid = lay_grid(self._slide, round(settings.tile_px * settings.mpp / mpp), overlap)
         self.level = coarsest_level(self._slide.level_downsamples, settings.mpp / mpp)
         self.unreadable = 0
+        try:
+            self._to_srgb = to_srgb(self._slide) if settings.icc else None
+        except PyCMSError as error:
+            self._slide.close()
+            raise BadSlideError(
+                f"Its ICC profile cannot be applied ({error}). Export it again, or leave "
+                "tiling.icc out."
+            ) from error
+        _, _, width, height = scanned_area(self._slide)
+        self._painter = Painter(self.grid, width, height, self.grid.size / settings.tile_px)
+        self.overview = self._painter.overview
+        self._draws = self._paints_blocks = draws
 
     def __iter__(self) -> Iterator[Tile]:
-        kept = 0
+        kept = black = 0
         try:
             candidates = self._find_candidates()
             for part in self.grid.blocks(self._slide.level_downsamples[self.level]):
                 for tile in self._tiles_of(part, candidates):
                     kept += 1
+                    black += bool(tile.pixels[::4, ::4].mean() < _BLACK_LEVEL)
+                    self.overview.fates[tile.row, tile.column] = Fate.kept
                     yield tile
+            if self._draws:
+                self._paint(self._painter.margins)
         finally:
             self._slide.close()
+        if black > kept / 2:
+            raise BadSlideError(
+                f"{black:,} of {kept:,} tiles with colour are almost black, so this is no "
+                "brightfield scan. Use the H&E scan, exported as 8-bit RGB."
+            )
         if self.unreadable > self._settings.max_unreadable * (kept + self.unreadable):
             raise BadSlideError(
                 f"{self.unreadable:,} of {kept + self.unreadable:,} tiles cannot be decoded. "
                 "Copy or scan the slide again."
             )
+
+    def overview_of(self, tile_ids: list[int]) -> Overview:
+        """In place of iterating, for a slide that has been tiled."""
+        try:
+            self._paint(self._painter.whole)
+        finally:
+            self._slide.close()
+        np.put(self.overview.fates, tile_ids, Fate.kept)
+        return self.overview
 
     def _find_candidates(self) -> NDArray[np.bool_]:
         """Tiles that may be tissue, by an overview level. It errs towards keeping a tile."""
@@ -76,10 +113,14 @@ class Tiler:
         least = 1 - settings.max_background
         luma = 255 - int(least * (255 - settings.background_luma))
         chroma = int(least * settings.min_chroma)
+        is_drawn = downsamples[level] <= self._painter.downsample
         for part in grid.blocks(downsamples[level]):
             if block := self._read(part, level):
                 tissue = block.shares(tissue_mask(block.pixels, luma, chroma))
                 candidates[np.ix_(part.rows, part.columns)] &= tissue >= least / 4
+            else:
+                is_drawn = False
+        self._paints_blocks &= not is_drawn
         return candidates
 
     def _tiles_of(self, part: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
@@ -94,6 +135,7 @@ class Tiler:
             yield from (tile for tile in tiles if tile.background <= self._settings.max_background)
         elif len(found) == 1:
             self.unreadable += 1
+            self.overview.fates[tuple(found[0])] = Fate.unreadable
         else:
             for row, column in found.tolist():
                 yield from self._tiles_of(part.only(row, column), candidates)
@@ -108,9 +150,24 @@ class Tiler:
             tile_id, row, column, *grid.position(row, column), grid.size, background, pixels
         )
 
+    def _paint(self, boxes: Callable[[float], Iterator[Box]]) -> None:
+        level = coarsest_level(self._slide.level_downsamples, self._painter.downsample)
+        downsample = self._slide.level_downsamples[level]
+        for box in boxes(downsample):
+            if (pixels := self._read_box(box, level)) is not None:
+                self._painter.paint(box, downsample, pixels)
+
     def _read(self, part: Grid, level: int) -> Block | None:
+        downsample = self._slide.level_downsamples[level]
+        if (pixels := self._read_box(box := part.box(downsample), level)) is None:
+            return None
+        if self._paints_blocks:
+            self._painter.paint(box, downsample, pixels)
+        return Block(part, downsample, pixels)
+
+    def _read_box(self, box: Box, level: int) -> Pixels | None:
         try:
-            return read_block(self._slide, part, level)
+            return read_box(self._slide, box, level, self._to_srgb)
         except OpenSlideError:
             # After one error, an OpenSlide handle fails every call.
             self._slide.close()

@@ -33,6 +33,8 @@ class Tiling(Section):
     """Keep tiles with at most this share of background."""
     max_unreadable: Share = 0.05
     """Quarantine a slide when more than this share of its tiles cannot be decoded."""
+    icc: Literal["srgb"] | None = Field(None, exclude_if=lambda value: value is None)
+    """`srgb` converts each slide through its embedded ICC profile. Otherwise that is ignored."""
     jpeg_quality: int = Field(92, ge=50, le=100)
     """Quality of the stored tile pixels."""
     stain: Literal["tile", "slide", "none"] = "tile"

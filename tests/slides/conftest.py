@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from hpc_assets.demo.slide_file import write_slide
+from hpc_assets.pipeline import spreading
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +37,16 @@ def real_tiles(data):
         return [cv2.imread(str(p), cv2.IMREAD_COLOR_RGB) for p in paths[:: len(paths) // count]]
 
     return read
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """Slides are read in this process. It lists the name of the function of each reading."""
+    done = []
+
+    def map_here(function, items, *_):
+        done.extend(function.__name__ for _ in items)
+        return [(item, function(item)) for item in items]
+
+    monkeypatch.setattr(spreading, "map_isolated", map_here)
+    return done

@@ -12,7 +12,11 @@ def scan(x, y=None, power=None):
 
 def test_the_header_is_read(slide_of, tissue):
     path = slide_of(tissue(200, 300), 0.252, objective_power=40)
-    assert read_header(path) == Header(300, 200, 0.252, 0.252, 40)
+    assert read_header(path) == Header(
+        *(300, 200, 0.252, 0.252, 40, "openslide", "aperio"),
+        downsamples=(1, 4, (300 / 18 + 200 / 12) / 2),
+        bounds=(0, 0, 300, 200),
+    )
 
 
 @pytest.mark.parametrize("mpp", [None, 0, -1, math.nan, math.inf, "unknown"])
@@ -63,17 +67,10 @@ def test_a_slide_past_the_size_limit_is_refused(slide_of, tissue, monkeypatch):
         read_header(slide_of(tissue(64, 101)))
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("camelyon-dicom-jpeg/multi_frame_jpeg_camelyon_challenge_image.dcm", "DICOM"),
-        ("unsupported/OS-1-detail.ome.tif", r"\.ome\.tif"),
-        ("unsupported/CMU-1-Small-Region.webp.tiff", "compression"),
-    ],
-)
-def test_an_unsupported_format_is_named(data, name, reason):
+@pytest.mark.parametrize(("name", "reason"), [("a.vms", "Hamamatsu VMS"), ("a.VSI", "Olympus")])
+def test_an_unsupported_format_is_named(tmp_path, name, reason):
     with pytest.raises(BadSlideError, match=reason):
-        read_header(data(f"slides/{name}"))
+        read_header(tmp_path / name)
 
 
 def test_a_vanished_file_is_a_bad_slide(tmp_path):

@@ -71,3 +71,46 @@ def test_real_glass_and_a_coverslips_edge_are_neither_tissue_nor_ink(artefact, r
     tiles = [artefact("almost-white-1"), artefact("no-tissue-line"), *real_tiles("empty")]
     assert max(map(tissue_share, tiles)) < 0.2
     assert max(map(pen_score, tiles)) < 0.01
+
+
+@pytest.fixture
+def thumbnail(data):
+    return lambda name: cv2.imread(str(data(f"thumbnails/{name}")), cv2.IMREAD_COLOR_RGB)
+
+
+def test_ink_agrees_with_histoqcs_pen_mask(thumbnail):
+    rgb, theirs = thumbnail("pen_green.png"), thumbnail("pen_green_mask.png")[..., 0] > 0
+    assert pen_score(rgb[theirs][None]) > 0.99
+    assert pen_score(rgb[~theirs & tissue_mask(rgb, 230, 8)][None]) < 0.035
+
+
+def test_histoqcs_coverslip_edge_is_mostly_not_tissue(thumbnail):
+    rgb, edge = thumbnail("coverslip_edge.png"), thumbnail("coverslip_edge_mask.png")[..., 0] > 0
+    assert tissue_share(rgb[edge][None]) < 0.33
+    assert pen_score(rgb[~edge & tissue_mask(rgb, 230, 8)][None]) < 0.001
+
+
+# The boxes were placed by a model that looked at the pictures.
+@pytest.mark.parametrize(
+    ("name", "rows", "columns", "is_tissue"),
+    [
+        pytest.param("127-rgb.png", (470, 510), (50, 90), True, id="a tiny biopsy"),
+        pytest.param("424-rgb.png", (440, 550), (270, 310), True, id="faint stain"),
+        pytest.param("TCGA-CK-6747.jpg", (300, 700), (900, 1400), True, id="colon"),
+        pytest.param("slide-pen.png", (200, 330), (270, 400), True, id="inside a pen line"),
+        pytest.param("127-rgb.png", (30, 70), (320, 469), False, id="a scratch"),
+        pytest.param("coverslip_edge.png", (40, 170), (850, 1000), False, id="shadow"),
+    ],
+)
+def test_tissue_in_real_thumbnails(thumbnail, name, rows, columns, is_tissue):
+    part = thumbnail(name)[slice(*rows), slice(*columns)]
+    assert tissue_share(part) > 0.85 if is_tissue else tissue_share(part) < 0.1
+    assert pen_score(part) < 0.01
+
+
+def test_pure_fat_is_kept_only_with_more_background_allowed(real_tiles):
+    fat, glass = (
+        np.array(list(map(tissue_share, real_tiles(n, 100)))) for n in ("adipose", "empty")
+    )
+    assert np.mean(fat >= 0.5) < 0.1 < 0.8 < np.mean(fat >= 0.1)
+    assert np.mean(glass >= 0.1) < 0.01

@@ -1,11 +1,16 @@
+import tracemalloc
+
 import cv2
+import imagecodecs
 import numpy as np
 import openslide
 import pytest
 import tifffile
 from PIL import Image
 
+from hpc_assets.slides import tiling
 from hpc_assets.slides.header import BadSlideError, read_header, true_mpp
+from hpc_assets.slides.overview import Fate
 from hpc_assets.slides.quality import blur_score
 from hpc_assets.slides.tiling import Tiler
 from hpc_assets.study.settings import Tiling
@@ -221,3 +226,114 @@ def test_a_truncated_file_is_refused(slide_of, tissue, share, downsamples):
 @pytest.mark.parametrize("name", ["A.SVS", "two words.svs", 'O\'Neil "1" 5% [a].svs', "é 胃.svs"])
 def test_odd_file_names_are_read(slide_of, tissue, name):
     assert len(tiles_of(slide_of(tissue(64, 128), name=name), SMALL)) == 2
+
+
+def test_fluorescence_in_several_colours_is_refused(slide_of, tissue):
+    glow = (tissue(128, 128) * (0.03, 0.15, 0.25)).astype(np.uint8)
+    with pytest.raises(BadSlideError, match="4 of 4 tiles with colour are almost black"):
+        tiles_of(slide_of(glow), SMALL)
+
+
+def test_a_bounds_origin_moves_the_grid_and_not_the_frame(tmp_path, tissue):
+    """A Leica scan of 256 x 128 px, at 300, 200 on a glass of 1000 x 600."""
+    rgb, path = tissue(128, 256), tmp_path / "a.scn"
+    xml = (
+        '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
+        '<collection sizeX="1000000" sizeY="600000"><barcode>YQ==</barcode><image>'
+        '<creationDate>2020</creationDate><device model="SCN" version="1"/>'
+        '<pixels sizeX="256" sizeY="128">'
+        '<dimension sizeX="256" sizeY="128" r="0" ifd="0"/></pixels>'
+        '<view sizeX="256000" sizeY="128000" offsetX="300000" offsetY="200000"/><scanSettings>'
+        "<objectiveSettings><objective>10</objective></objectiveSettings>"
+        "<illuminationSettings><illuminationSource>brightfield</illuminationSource>"
+        "</illuminationSettings></scanSettings></image></collection></scn>"
+    )
+    tifffile.imwrite(path, rgb, tile=(64, 64), description=xml, metadata=None)
+    assert read_header(path).bounds == (300, 200, 256, 128)
+    tiler = Tiler(path, 1.0, SMALL, draws=True)
+    tiles = list(tiler)
+    assert places(tiles) == {(x, y) for x in range(300, 556, 64) for y in (200, 264)}
+    np.testing.assert_array_equal(tiles[-1].pixels, rgb[64:, 192:])
+    np.testing.assert_array_equal(tiler.overview.pixels, rgb)
+
+
+def test_a_giant_slide_without_a_pyramid_is_read_once_in_bounded_memory(
+    tmp_path, tissue, monkeypatch
+):
+    path, side, count = tmp_path / "giant.tiff", 100_000, 98**2
+    corner = imagecodecs.jpeg8_encode(tissue(1024, 1024))
+    parts = [corner, *[b""] * (count - 2), corner]
+    options = {"dtype": "u1", "tile": (1024, 1024), "compression": "jpeg"}
+    tifffile.imwrite(path, iter(parts), shape=(side, side, 3), **options)
+    tracemalloc.start()
+    try:
+        tiles = iter(Tiler(path, 0.25, PAPER, draws=True))
+        assert next(tiles).size == 896
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+    # Decoding all of it takes minutes, so from here on the reads are only listed.
+    boxes, dot = [], np.full((1, 1, 3), 255, np.uint8)
+    monkeypatch.setattr(tiling, "read_box", lambda _, box, *rest: boxes.append(box) or dot)
+    monkeypatch.setattr(tiling.Block, "cut", lambda *_: dot)
+    assert list(Tiler(path, 0.25, PAPER, draws=True)) == []
+    sizes = np.diff(np.reshape(boxes, (-1, 2, 2)), axis=1)[:, 0]
+    assert sizes.max() <= 2048
+    assert sizes.prod(axis=1).sum() == side**2
+
+
+@pytest.mark.parametrize("downsamples", [(1,), (1, 4)])
+def test_the_overview_shows_the_whole_slide_and_each_tiles_fate(slide_of, tissue, downsamples):
+    rgb = tissue(150, 2100, grain=64)
+    rgb[:64, 128:192] = 245
+    path = slide_of(rgb, tile_px=64, downsamples=downsamples)
+    corrupt(path, level=0, index=5)
+    tiler = Tiler(path, 1.0, SMALL, draws=True)
+    list(tiler)
+    fates = np.full((2, 32), Fate.kept)
+    fates[0, 2], fates[0, 5] = Fate.background, Fate.unreadable
+    np.testing.assert_array_equal(tiler.overview.fates, fates)
+    expected = np.asarray(Image.fromarray(rgb).resize((1024, 73), Image.Resampling.BOX), float)
+    errors = np.abs(tiler.overview.pixels - expected)
+    assert max(errors[:, 200:].mean(), errors[-8:].mean(), errors[:, -20:].mean()) < 4
+
+
+def test_the_overview_never_takes_a_label_or_a_macro_image(data, monkeypatch):
+    monkeypatch.delattr(openslide.OpenSlide, "associated_images")
+    monkeypatch.delattr(openslide.AbstractSlide, "associated_images")
+    path = data("slides/CMU-1-Small-Region.svs")
+    pixels = Tiler(path, 0.499, PAPER).overview_of([]).pixels
+    scan = Image.fromarray(tifffile.imread(path)).resize(pixels.shape[1::-1], Image.Resampling.BOX)
+    assert np.abs(np.asarray(scan, float) - pixels).mean() < 8
+
+
+@pytest.mark.parametrize("name", ["a.tiff", "a.ome.tif"])
+def test_a_profile_is_named_and_applied_only_on_request(tmp_path, name):
+    linear = imagecodecs.cms_profile(
+        "rgb",
+        whitepoint=(0.3127, 0.329, 1),
+        primaries=(0.64, 0.33, 1, 0.3, 0.6, 1, 0.15, 0.06, 1),
+        gamma=1.0,
+    )
+    colour, path = np.array([150, 50, 110]), tmp_path / name
+    rgb = np.full((64, 64, 3), colour, np.uint8)
+    tifffile.imwrite(path, rgb, tile=(64, 64), iccprofile=linear)
+    assert read_header(path).icc_profile == "RGB built-in"
+    (ignored,), (applied,) = (
+        tiles_of(path, Tiling(tile_px=64, icc=icc), 1.0) for icc in (None, "srgb")
+    )
+    assert (ignored.pixels == colour).all()
+    assert np.abs(applied.pixels - 255 * (1.055 * (colour / 255) ** (1 / 2.4) - 0.055)).max() < 1.5
+
+    tifffile.imwrite(path, rgb, tile=(64, 64), iccprofile=linear[:100])
+    assert (read_header(path).icc_profile, len(tiles_of(path, SMALL, 1.0))) == ("(damaged)", 1)
+    with pytest.raises(BadSlideError, match="ICC profile cannot be applied"):
+        tiles_of(path, Tiling(icc="srgb"), 1.0)
+
+
+def test_a_real_fluorescence_slide_has_an_overview_without_a_seam(data):
+    settings = Tiling(tile_px=64, mpp=2)
+    tiler = Tiler(data("slides/fluorescence-test3-TRITC.ndpi"), 0.22817, settings, draws=True)
+    assert list(tiler) == []
+    assert tiler.overview.pixels[..., 2].max() < 128

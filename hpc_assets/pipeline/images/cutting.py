@@ -7,7 +7,8 @@ from typing import Any
 
 import cv2
 
-from hpc_assets.lake.packs import Pack
+from hpc_assets.lake.files import write_atomically
+from hpc_assets.lake.packs import OVERVIEW, Pack
 from hpc_assets.pipeline.images.packing import Tiled
 from hpc_assets.slides.quality import blur_score, pen_score
 from hpc_assets.slides.regions import Region
@@ -21,12 +22,16 @@ class Cutter:
     settings: Tiling
     overlap: float = 0
     region: Region | None = None
+    draws: bool = False
+    """It stores an overview too, for the thumbnail."""
 
     def __call__(self, path: Path, mpp: float, pack: Pack) -> Tiled:
         # The slides are already spread over the cores.
         cv2.setNumThreads(1)
-        tiler = Tiler(path, mpp, self.settings, self.overlap, self.region)
+        tiler = Tiler(path, mpp, self.settings, self.overlap, self.region, self.draws)
         count = pack.write(_measured(tiler), self.settings.jpeg_quality)
+        if self.draws:
+            write_atomically(pack.path(OVERVIEW), tiler.overview.to_bytes())
         return Tiled(
             status="done" if count else "empty",
             reason=None if count else self._why_empty(tiler),

@@ -125,7 +125,7 @@ def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
         recipe = [source.tile_px, source.tile_um, canonical_name(source.encoder or "")]
         cut = Cut(recipe, lambda: partial(import_features, source))
     else:
-        cut = Cut(settings_of(study, PIXEL_SETTINGS), lambda: Cutter(study.tiling))
+        cut = Cut(settings_of(study, PIXEL_SETTINGS), lambda: Cutter(study.tiling, draws=True))
     return pack_each(work, slides, [cut] * slides.height)
 
 

@@ -1,12 +1,12 @@
-"""A cohort's files and their patients, from names and the manifest alone, so none is opened."""
+"""A cohort's files and their patients, from names, DICOM series ids and the manifest alone."""
 
 from pathlib import Path
 
 from hpc_assets.folders import printable
-from hpc_assets.inputs.feature_files import find_feature_files
+from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES, find_feature_files
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides
-from hpc_assets.slides.files import find_slides
+from hpc_assets.slides.files import SLIDE_SUFFIXES, find_slides
 from hpc_assets.study.model import Cohort
 
 
@@ -16,7 +16,9 @@ def cohort_files(cohort: Cohort) -> list[Path]:
 
 
 def slide_id_of(path: Path) -> str:
-    return Path(printable(path)).stem
+    """The folder of a DICOM series has no extension, though it may have dots."""
+    name, suffix = Path(printable(path)), path.suffix.lower()
+    return name.stem if suffix in SLIDE_SUFFIXES or suffix in FEATURE_SUFFIXES else name.name
 
 
 def slide_ids(cohort: Cohort) -> set[str]:

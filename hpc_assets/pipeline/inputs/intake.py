@@ -7,6 +7,7 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.feature_cohorts import check_feature_cohort
 from hpc_assets.pipeline.inputs.removals import account_for_removals
 from hpc_assets.pipeline.inputs.roster import clinical_of, list_patients, list_slides
+from hpc_assets.pipeline.inputs.slide_headers import SLIDE_HEADERS, header_row
 
 COHORTS = Table(
     "cohorts",
@@ -30,7 +31,7 @@ SLIDES = Table(
         c.STATUS,
         c.REASON,
         c.N_TILES.or_null(),
-        Column("path", "VARCHAR", "The file, relative to the cohort's slide folder."),
+        Column("path", "VARCHAR", "The file or DICOM folder, within the cohort's slide folder."),
         c.SHA256.or_null(),
     ),
     key=("cohort", "slide_id"),
@@ -99,7 +100,7 @@ def cohorts(work: Work) -> None:
 
 @Step(
     group="inputs",
-    writes=(SLIDES,),
+    writes=(SLIDES, SLIDE_HEADERS),
     after=(COHORTS,),
     partitioned_by=("cohort",),
     settings=("tiling.mpp",),
@@ -117,6 +118,9 @@ def slides(work: Work) -> None:
     work.report("slides_are_usable", *roster.unusable, *check_feature_cohort(work, roster.slides))
     work.report("ids_match", *roster.unmatched)
     work.write(SLIDES, roster.slides.with_columns(n_tiles=None))
+    tiling, headers = work.study.tiling, roster.headers.items()
+    rows = [(work.cohort, slide_id, *header_row(header, tiling)) for slide_id, header in headers]
+    work.write(SLIDE_HEADERS, SLIDE_HEADERS.from_rows(rows))
 
 
 @Step(

@@ -20,7 +20,7 @@ from hpc_assets.pipeline.inputs.cohort_files import (
 )
 from hpc_assets.pipeline.inputs.slide_files import SlideFile, read_slide_files
 from hpc_assets.pipeline.withdrawal import intake as withdrawn
-from hpc_assets.slides.header import BadSlideError, true_mpp
+from hpc_assets.slides.header import BadSlideError, Header, true_mpp
 from hpc_assets.study.model import Cohort, Study
 
 
@@ -41,6 +41,8 @@ class Roster:
     slides: pl.DataFrame
     unusable: list[Problem]
     unmatched: list[Problem]
+    headers: dict[str, Header]
+    """By slide id."""
 
 
 def clinical_of(work: Work) -> Clinical | None:
@@ -90,7 +92,8 @@ def list_slides(work: Work, clinical: Clinical | None) -> Roster:
     unusable += _left_out(slides)
     schema = dict.fromkeys(_Slide.__annotations__, pl.String) | {"mpp": pl.Float64}
     frame = pl.DataFrame(list(map(asdict, slides)), schema)
-    return Roster(frame, unusable, unmatched + with_slideless_grouped(matching.problems))
+    headers = {s.slide_id: h for s in slides if (h := by_id[s.slide_id][s.path].header)}
+    return Roster(frame, unusable, unmatched + with_slideless_grouped(matching.problems), headers)
 
 
 def list_patients(slides: pl.DataFrame, clinical: Clinical | None) -> pl.DataFrame:

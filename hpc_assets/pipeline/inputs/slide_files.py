@@ -1,6 +1,7 @@
 """Each slide file's header and hash, read once for as long as the file is unchanged."""
 
 import os
+from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
     def cache(path: Path) -> Path:
         return work.lake.root / "headers" / f"{digest(os.path.abspath(path))}.json"
 
-    files, unread = {}, []
+    files, unread, partly_read = {}, [], []
     for path in paths:
         known = read_record(cache(path), SlideFile)
         try:
@@ -57,6 +58,8 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
             continue
         if known and known.stamp == now and known.lost_within_s in (None, limit):
             files[path] = known
+            if known.header and not known.header.reader:
+                partly_read.append((path, known.header))
         elif not is_settled(now, work.settle_seconds):
             files[path] = (known or SlideFile()).model_copy(update={"fault": _BEING_COPIED})
         else:
@@ -68,6 +71,12 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
         if (result.sha256 or result.lost_within_s) and not register.has_content(result.sha256):
             write_atomically(cache(path), result.model_dump_json())
         files[path] = result
+    for (path, old), new in map_slides(
+        work, "Reading headers", _reread, partly_read, itemgetter(0)
+    ):
+        # A slide that has been used stays as it was read, even if it would now be refused.
+        files[path].header = new if isinstance(new, Header) else replace(old, reader="openslide")
+        write_atomically(cache(path), files[path].model_dump_json())
     for path, file in files.items():
         if register.has_content(file.sha256):
             files[path] = SlideFile(stamp=file.stamp, is_withdrawn=True)
@@ -90,6 +99,15 @@ def _read(item: tuple[Path, list[int]]) -> SlideFile:
     except OSError as error:
         return SlideFile(fault=_unreadable(error))
     return file
+
+
+def _reread(item: tuple[Path, Header]) -> Header | None:
+    """The fields that a record lacks, without hashing the slide again."""
+    path, old = item
+    try:
+        return replace(read_header(path), objective_power=old.objective_power)
+    except BadSlideError:
+        return None
 
 
 def _unreadable(error: OSError) -> str:

@@ -102,7 +102,9 @@ def _trace(job: _Job) -> _Result:
     try:
         content = read_outline_file(job.source.file)
         with open_slide(job.slide) as slide:
-            canvas = Canvas.of(slide.dimensions, slide.properties)
+            # QuPath opens an OME-TIFF through Bio-Formats, which crops to no bounds.
+            is_ome = slide.properties["openslide.vendor"] == "ome-tiff"
+            canvas = Canvas.of(slide.dimensions, {} if is_ome else slide.properties)
     except BadOutlineError as error:
         return _Result(fault=str(error), is_lasting=False)
     except BadSlideError as error:

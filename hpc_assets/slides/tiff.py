@@ -1,0 +1,157 @@
+"""OME-TIFF, and the TIFFs that OpenSlide refuses, read by tifffile behind OpenSlide's interface."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from openslide import AbstractSlide, OpenSlideError
+from PIL import Image
+from tifffile import EXTRASAMPLE, RESUNIT, TiffFile, TiffPage
+
+from hpc_assets.slides.ome import Scan, UnusableTiffError, is_ome, read_scan
+from hpc_assets.slides.tiff_levels import read_levels, segment_shape
+
+_CACHE_PX = 16_000_000
+_MICROMETRES: dict[int, float] = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 10_000}
+_ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+
+
+class TiffSlide(AbstractSlide):
+    """It decodes only the tiles or strips under a region, and gives no label or macro image."""
+
+    def __init__(self, path: Path, as_openslide_sees_it: Mapping[str, str]) -> None:
+        super().__init__()
+        with ExitStack() as stack:
+            try:
+                self._tiff = stack.enter_context(TiffFile(path))
+                description = self._tiff.pages.first.description
+                scan = read_scan(description) if is_ome(description) else None
+                self._levels = read_levels(self._tiff, scan)
+                base = self._levels[0][0]
+                self._properties = _properties(base, scan, as_openslide_sees_it)
+            except UnusableTiffError:
+                raise
+            except Exception as error:  # A damaged file can fail the parsers in any way.
+                raise OpenSlideError(str(error)) from error
+            stack.pop_all()
+        self._profile = base.iccprofile
+        bits = scan.bits if scan and scan.bits else base.bitspersample
+        self._shift = max(0, min(bits, base.bitspersample) - 8)
+        cached = max(len(self._levels[0]), _CACHE_PX // math.prod(segment_shape(base)))
+        self._segment = lru_cache(cached)(self._decode)
+
+    @classmethod
+    def detect_format(cls, filename: Any) -> str | None:
+        try:
+            with cls(Path(os.fsdecode(filename)), {}) as slide:
+                return slide.properties["openslide.vendor"]
+        except OpenSlideError:
+            return None
+
+    def close(self) -> None:
+        self._segment.cache_clear()
+        self._tiff.close()
+
+    @property
+    def level_count(self) -> int:
+        return len(self._levels)
+
+    @property
+    def level_dimensions(self) -> tuple[tuple[int, int], ...]:
+        return tuple((page.imagewidth, page.imagelength) for page, *_ in self._levels)
+
+    @property
+    def level_downsamples(self) -> tuple[float, ...]:
+        width, height = self.dimensions
+        return tuple((width / w + height / h) / 2 for w, h in self.level_dimensions)
+
+    @property
+    def properties(self) -> Mapping[str, str]:
+        return self._properties
+
+    @property
+    def associated_images(self) -> Mapping[str, Image.Image]:
+        return {}
+
+    def get_best_level_for_downsample(self, downsample: float) -> int:
+        return max(0, sum(each <= downsample for each in self.level_downsamples) - 1)
+
+    def read_region(
+        self, location: tuple[int, int], level: int, size: tuple[int, int]
+    ) -> Image.Image:
+        """As RGBA. What lies outside the image, or was not stored, is transparent."""
+        left, top = (round(edge / self.level_downsamples[level]) for edge in location)
+        rgba = np.zeros((size[1], size[0], 4), np.uint8)
+        for colour, page in enumerate(self._levels[level]):
+            height, width = segment_shape(page)
+            down, across = -(-page.imagelength // height), -(-page.imagewidth // width)
+            rows = _spans(top, size[1], height, page.imagelength)
+            columns = _spans(left, size[0], width, page.imagewidth)
+            samples = 4 if page.extrasamples and page.extrasamples[0] in _ALPHAS else 3
+            for plane, (row, y, to_y), (column, x, to_x) in product(
+                range(min(samples, page.shaped[0])), rows, columns
+            ):
+                index = (plane * down + row) * across + column
+                if (pixels := self._segment(level, colour, index)) is None:
+                    continue
+                pixels, first = pixels[y, x, :samples], colour + plane
+                rgba[to_y, to_x, 3] = 255
+                rgba[to_y, to_x, first : first + pixels.shape[2]] = pixels
+        region = Image.fromarray(rgba)
+        if self._profile:
+            region.info["icc_profile"] = self._profile
+        return region
+
+    def _decode(self, level: int, colour: int, index: int) -> NDArray[np.uint8] | None:
+        page = self._levels[level][colour]
+        offset, length = page.dataoffsets[index], page.databytecounts[index]
+        if not (offset and length):
+            return None
+        try:
+            # Without a seek, so that threads may share the slide.
+            data = os.pread(self._tiff.filehandle.fileno(), length, offset)
+            decoded, _, _ = page.decode(data, index, jpegtables=page.jpegtables, _fullsize=True)
+        except Exception as error:  # Each codec has its own.
+            raise OpenSlideError(str(error)) from error
+        assert decoded is not None
+        pixels = decoded[0]
+        if pixels.dtype != np.uint8:
+            pixels = np.minimum(pixels >> self._shift, 255)
+        return np.asarray(pixels, np.uint8)
+
+
+def _spans(start: int, length: int, step: int, limit: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis: each segment that a region meets, the part of it, and where that goes."""
+    first, end, spans = max(start, 0), min(start + length, limit), []
+    for index in range(first // step, -(-end // step)) if first < end else ():
+        at = index * step
+        low, high = max(first, at), min(end, at + step)
+        spans.append((index, slice(low - at, high - at), slice(low - start, high - start)))
+    return spans
+
+
+def _properties(base: TiffPage, scan: Scan | None, theirs: Mapping[str, str]) -> dict[str, str]:
+    found: dict[str, object] = {"openslide.vendor": "ome-tiff" if scan else "generic-tiff"}
+    for axis, stated in zip("xy", (scan.mpp_x, scan.mpp_y) if scan else (None, None), strict=True):
+        name = f"openslide.mpp-{axis}"
+        tagged = float(theirs.get(name, 0)) or _tagged_mpp(base, axis)
+        # The tags are the same size, rounded. Stored tiles are keyed by OpenSlide's digits.
+        is_same = stated and name in theirs and math.isclose(stated, tagged or 0, rel_tol=0.01)
+        found[name] = tagged if is_same or not stated else stated
+    if base.index == 0:
+        # OpenSlide bounds a sparse page by its stored tiles, and the grid starts there.
+        found |= {name: theirs[name] for name in theirs if name.startswith("openslide.bounds-")}
+    found["openslide.objective-power"] = scan and scan.objective_power
+    return {name: str(value) for name, value in found.items() if value}
+
+
+def _tagged_mpp(page: TiffPage, axis: str) -> float | None:
+    pixels, units = page.tags.valueof(f"{axis.upper()}Resolution", (0, 0))
+    return _MICROMETRES.get(page.resolutionunit, 0) * units / pixels if pixels else None

@@ -66,7 +66,8 @@ def read_feature_header(path: Path) -> FeatureHeader:
         encoder = _text(features.attrs, "encoder")
         if tile_px := _number(coords.attrs, "patch_size_level0"):
             power = _number(coords.attrs, "level0_magnification")
-            mpp = power and MPP_AT_1X / power
+            # Our own exports give it exactly.
+            mpp = _number(coords.attrs, "level0_mpp") or (power and MPP_AT_1X / power)
             return FeatureHeader("TRIDENT", n_tiles, width, encoder, tile_px, mpp=mpp)
         return FeatureHeader("CLAM", n_tiles, width, encoder, step_px=_usual_step(coords[:10_000]))
 

@@ -21,9 +21,12 @@ from hpc_assets.study.model import Study
 
 Dimension = Literal["cohort", "fold"]
 
+_IN_NO_KEY_UNLESS_SET = {"tiling.icc"}
+
 
 def settings_of(study: Study, names: Iterable[str]) -> dict[str, Any]:
-    return {name: to_jsonable_python(attrgetter(name)(study)) for name in names}
+    values = {name: to_jsonable_python(attrgetter(name)(study)) for name in names}
+    return {n: v for n, v in values.items() if v is not None or n not in _IN_NO_KEY_UNLESS_SET}
 
 
 @dataclass

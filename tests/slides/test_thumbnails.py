@@ -123,8 +123,9 @@ def test_converting_to_srgb_makes_other_packs_and_is_recorded(small, data):
     small.run("thumbnails")
     assert small.sql(applied) == [("sRGB IEC61966-2.1", False)]
     packs = set(small.sql("SELECT pack FROM slide_tiling"))
+    small.run("training_tiles")
     small.change(tiling={"icc": "srgb"})
-    small.run("thumbnails")
+    assert "training_tiles" in small.run("thumbnails", "training_tiles")
     assert small.sql(applied) == [("sRGB IEC61966-2.1", True)]
     assert packs.isdisjoint(small.sql("SELECT pack FROM slide_tiling"))
 

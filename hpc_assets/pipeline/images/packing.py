@@ -21,9 +21,7 @@ from hpc_assets.study.settings import Tiling
 from hpc_assets.workers import Lost
 
 VERSION = 1
-PIXEL_SETTINGS = tuple(
-    f"tiling.{n}" for n in Tiling.model_fields if not n.startswith(("stain", "icc"))
-)
+PIXEL_SETTINGS = tuple(f"tiling.{n}" for n in Tiling.model_fields if not n.startswith("stain"))
 
 
 class Tiled(BaseModel):
@@ -70,9 +68,8 @@ def pack_each(work: Work, slides: pl.DataFrame, cuts: Sequence[Cut]) -> pl.DataF
         return {file.sha256: (path, file.stamp) for path, file in read_slide_files(work).items()}
 
     keys, results, jobs = [], {}, []
-    icc = [work.study.tiling.icc] if work.study.tiling.icc else []
     for (sha256, mpp), cut in zip(slides.select("sha256", "mpp").rows(), cuts, strict=True):
-        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, cut.recipe, *icc))
+        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, cut.recipe))
         keys.append(pack.key)
         known = read_record(pack.path("json"), Tiled)
         if known and not known.attempt and pack.exists():

@@ -1,0 +1,1 @@
+"""A study proposed from the files in a folder, for `hpc init`."""

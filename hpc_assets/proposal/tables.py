@@ -1,0 +1,122 @@
+"""What kind of table a file is, by whichever of the product's readers takes it."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs import limits
+from hpc_assets.inputs.clinical import Clinical, read_clinical
+from hpc_assets.inputs.gene_sets import read_gmt
+from hpc_assets.inputs.grid_rows import open_grid
+from hpc_assets.inputs.ids import PatientIds
+from hpc_assets.inputs.manifest import read_manifest
+from hpc_assets.inputs.numbers import readings_of
+from hpc_assets.inputs.spelling import plain_name
+from hpc_assets.inputs.subtypes import read_subtypes
+from hpc_assets.inputs.table import is_missing, trimmed
+from hpc_assets.study.tables import TableSource
+
+# Only the start of a larger one is read, as a matrix.
+_MOST_BYTES_READ_WHOLE = 20_000_000
+_ID_COLUMNS = 8
+_CELLS_JUDGED = 2000
+_OF_GENES = re.compile(r"(^|_)(genes?|hugo|symbol|entrez|ensembl)(_|$)")
+_OF_OUTCOMES = re.compile(
+    r"(^|_)(os|pfs|pfi|dfs|dss|rfs|surv\w*|death|died|dead|vital|follow\w*|event|status|censor\w*)(_|$)"
+)
+
+
+@dataclass
+class Sighting:
+    """One file can be several things, as when a clinical table names the slides."""
+
+    path: Path
+    manifest: pl.DataFrame | None = None
+    clinical: Clinical | None = None
+    labels: pl.DataFrame | None = None
+    genes: set[str] = field(default_factory=set)
+    """Of a file of gene sets."""
+    header: list[str] = field(default_factory=list)
+    columns: list[list[str]] = field(default_factory=list)
+    """The start of the first few."""
+    is_numeric: bool = False
+    is_long: bool = False
+    """It has more rows than `columns` holds."""
+    fault: str | None = None
+    """Why the likeliest reader refuses it."""
+
+    @property
+    def has_outcome_titles(self) -> bool:
+        return any(_OF_OUTCOMES.search(plain_name(title)) for title in self.header)
+
+    def matrix_ids(self, patients: Collection[str]) -> list[str]:
+        """Its header or a column, whichever names most of the patients."""
+        known = PatientIds(patients)
+        axes = [self.header, *self.columns]
+        return max(axes, key=lambda names: len(set(map(known.find, names)) - {None}))
+
+    def is_expression(self, ids: list[str], genes: Collection[str]) -> bool:
+        """Otherwise it has other features, such as immune scores."""
+        features = self.columns[0] if ids is self.header else self.header
+        is_titled = ids is self.header and any(
+            _OF_GENES.search(plain_name(title)) for title in self.header[:_ID_COLUMNS]
+        )
+        is_many = len(features) > limits.MAX_FEATURES or (ids is self.header and self.is_long)
+        return is_titled or is_many or 10 * sum(name in genes for name in features) > len(features)
+
+
+def look_at(path: Path) -> Sighting:
+    seen, source = Sighting(path), TableSource(path=path)
+    try:
+        is_small = path.stat().st_size <= _MOST_BYTES_READ_WHOLE
+        if ".gmt" in map(str.lower, path.suffixes):
+            seen.genes = set(read_gmt(path).members["gene"])
+            return seen
+        _peek(seen, source)
+    except OSError as error:
+        seen.fault = f"It cannot be read: {error.strerror}."
+        return seen
+    except StudyError as error:
+        seen.fault = str(error)
+    if is_small and not (seen.is_numeric and len(seen.header) * len(seen.columns[0]) > 500_000):
+        _read_whole(seen, source)
+    return seen
+
+
+def _read_whole(seen: Sighting, source: TableSource) -> None:
+    with suppress(StudyError):
+        seen.manifest = read_manifest(source)
+    with suppress(StudyError):
+        seen.labels = read_subtypes(source).labels
+    try:
+        clinical = read_clinical(source)
+        seen.clinical = clinical if clinical.outcomes.height else None
+    except StudyError as error:
+        seen.fault = str(error) if seen.has_outcome_titles or not seen.header else None
+    # Enrichr's libraries are GMT files named .txt. Unlike a table's, their rows differ in length.
+    if not (seen.header or seen.clinical) and source.path.suffix.lower() == ".txt":
+        with suppress(StudyError):
+            members = read_gmt(source.path).members
+            is_words = not any(map(readings_of, members["gene"].head(_CELLS_JUDGED)))
+            if is_words and members.height >= 5 * members["gene_set"].n_unique():
+                seen.genes = set(members["gene"])
+
+
+def _peek(seen: Sighting, source: TableSource) -> None:
+    with open_grid(source) as grid:
+        header, width = list(map(trimmed, grid.header)), len(grid.header)
+        _, cells = next(grid.blocks, ([], pl.Series(dtype=pl.String)))
+        seen.is_long = next(grid.blocks, None) is not None
+    seen.header = header
+    seen.columns = [
+        [trimmed(text) for text in cells.gather_every(width, position)]
+        for position in range(min(width, _ID_COLUMNS))
+    ]
+    values = [trimmed(text) for at, text in enumerate(cells.head(_CELLS_JUDGED)) if at % width]
+    known = [text for text in values if not is_missing(text)]
+    seen.is_numeric = sum(bool(readings_of(text)) for text in known) > 0.8 * len(known)

@@ -1,0 +1,158 @@
+"""A proposal as a commented study.yaml, and as a few lines for the terminal."""
+
+import os
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+import yaml
+
+from hpc_assets.errors import StudyError
+from hpc_assets.folders import printable
+from hpc_assets.proposal.cohorts import Candidate
+from hpc_assets.proposal.plan import Proposal, events_by_endpoint
+from hpc_assets.proposal.unplaced import Skeleton
+
+_NAMES_SHOWN = 10
+_WIDTH = 100
+
+
+def summary(proposal: Proposal) -> str:
+    lines = []
+    for cohort in proposal.cohorts:
+        role = ", the discovery cohort" * (cohort is proposal.cohorts[0])
+        lines.append(f"{cohort.name}{role}: {_content(cohort, proposal.endpoint)}")
+        for key, path in ({_key(cohort): cohort.folder} | cohort.files).items():
+            remark = f" ({cohort.remarks[key]})" if key in cohort.remarks else ""
+            lines.append(f"  {key}: {_shown(path, proposal)}{remark}")
+    if proposal.gene_sets:
+        lines.append(f"gene_sets: {_shown(proposal.gene_sets, proposal)}")
+    lines.append(_preset(proposal).replace(" # ", ", since "))
+    if proposal.left_out:
+        lines.append(
+            f"Files and folders that are not used: {len(proposal.left_out):,}. The study's last "
+            "comments say why."
+        )
+    return "\n".join(lines)
+
+
+def study_text(proposal: Proposal, folder: Path) -> str:
+    """For a study file in `folder`."""
+    folder, (discovery, *others) = Path(os.path.abspath(folder)), proposal.cohorts
+    lakes = (f"lake_{number}" if number > 1 else "lake" for number in count(1))
+    reason = "a guess, by outcomes and size; " * bool(others)
+    lines = [
+        "# Proposed by `hpc init`. Paths are relative to this file. Read it through: then",
+        "# `hpc check` reads every input, and `hpc run` materialises the study.",
+        "",
+        _preset(proposal),
+        f"lake: {next(n for n in lakes if not os.path.lexists(folder / n))} # all results go here",
+    ]
+    if proposal.gene_sets:
+        lines.append(f"gene_sets: {_path(proposal.gene_sets, folder)}")
+    elif any("expression" in cohort.files for cohort in proposal.cohorts):
+        lines.append("# gene_sets: MSigDB_Hallmark_2020 # expression needs this, or a GMT file")
+    lines += ["", f"discovery: {_text(discovery.name)} # {reason}the models are fitted on it"]
+    lines.append("cohorts:")
+    for cohort in proposal.cohorts:
+        lines += _cohort(proposal, cohort, folder)
+    if proposal.endpoint != "os":
+        endpoint = _text(proposal.endpoint)
+        lines += ["", f"survival: {{endpoint: {endpoint}}} # the discovery cohort has no os events"]
+    return "\n".join([*lines, *_left_out(proposal, folder), ""])
+
+
+def _preset(proposal: Proposal) -> str:
+    if proposal.has_gpu:
+        return "preset: paper # this machine has a GPU"
+    return "preset: small # this machine has no GPU, which `paper` needs"
+
+
+def _cohort(proposal: Proposal, cohort: Candidate, folder: Path) -> Iterator[str]:
+    yield f"  {_text(cohort.name)}: # {_content(cohort, proposal.endpoint)}"
+    path = _path(cohort.folder, folder)
+    if (header := cohort.features) and header.tool == "CLAM":
+        step = f"; its tiles lie {header.step_px:g} px apart" if header.step_px else ""
+        yield f"    features:\n      path: {path}"
+        yield "      # CLAM's files do not state these, and cannot be used without them:"
+        yield f"      # encoder: NAME # the model, which gave {header.width} features a tile"
+        yield f"      # tile_px: NUMBER # a tile's side in level-0 pixels{step}"
+        yield "      # mpp: NUMBER # the slides' level-0 pixel size"
+    else:
+        yield f"    {_key(cohort)}: {path}"
+    for key, file in cohort.files.items():
+        yield f"    {key}: {_path(file, folder)} # {cohort.remarks[key]}"
+    if "manifest" not in cohort.files:
+        yield "    # Without a manifest, a slide's patient is its TCGA barcode, or else its name."
+    if "clinical" not in cohort.files:
+        yield "    # No clinical table has its patients, so it has no outcomes."
+    is_subtyped = "subtypes" in proposal.cohorts[0].files and not cohort.features
+    if is_subtyped and "annotations" not in cohort.files:
+        yield "    # subtyping: {region: tissue} # it has no outlines, so subtypes need this"
+    for skeleton in proposal.skeletons:
+        if skeleton.cohort == cohort.name:
+            yield f"    # {_skeleton(skeleton, folder)}"
+
+
+def _left_out(proposal: Proposal, folder: Path) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for path, reason in proposal.left_out.items():
+        by_reason[reason].append(path)
+    yield from ["", "# Not used:"] if by_reason else ()
+    for reason, paths in by_reason.items():
+        yield "#"
+        yield from (f"# {_shown(path, proposal)}" for path in paths[:_NAMES_SHOWN])
+        if len(paths) > _NAMES_SHOWN:
+            yield f"# and {len(paths) - _NAMES_SHOWN:,} more"
+        yield from (f"#   {line}" for line in _wrapped(reason))
+        unowned = (s for s in proposal.skeletons if s.cohort is None and s.path in paths)
+        yield from (f"#   {_skeleton(each, folder)}" for each in unowned)
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(_one_line(text), _WIDTH - 4, break_on_hyphens=False)
+
+
+def _skeleton(skeleton: Skeleton, folder: Path) -> str:
+    columns = ", ".join(f"{ours}: {_text(title)}" for ours, title in skeleton.columns.items())
+    return f"{skeleton.key}: {{path: {_path(skeleton.path, folder)}, columns: {{{columns}}}}}"
+
+
+def _key(cohort: Candidate) -> str:
+    return "features" if cohort.features else "slides"
+
+
+def _content(cohort: Candidate, endpoint: str) -> str:
+    kind = f"{cohort.features.tool} files" if cohort.features else "slides"
+    events = f", {events_by_endpoint(cohort)[endpoint]:,} {endpoint} events" * bool(cohort.clinical)
+    return f"{len(cohort.slide_ids):,} {kind}, {len(cohort.patients):,} patients{events}"
+
+
+def _path(path: Path, folder: Path) -> str:
+    """A leading ~ would be read as a home folder."""
+    is_inside = path.is_relative_to(folder) and not str(path.relative_to(folder)).startswith("~")
+    written = path.relative_to(folder) if is_inside else path
+    if printable(written) != written.as_posix():
+        raise StudyError(
+            f"The name {printable(path)} is not UTF-8, as a study's must be. Rename it."
+        )
+    return _text(written.as_posix())
+
+
+def _text(text: str) -> str:
+    """Quoted unless every YAML reader takes it for text."""
+    if re.fullmatch(r"[A-Za-z_/][\w./-]*", text) and yaml.safe_load(text) == text:
+        return text
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**30).strip()
+
+
+def _shown(path: Path, proposal: Proposal) -> str:
+    return _one_line(printable(path.relative_to(proposal.root)))
+
+
+def _one_line(text: str) -> str:
+    """A line break in a name would end a comment, and what follows would be a setting."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

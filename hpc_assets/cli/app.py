@@ -46,22 +46,38 @@ def demo(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path("demo")
 
 
 @app.command()
-def init(study: StudyOption = None) -> None:
-    """Write a commented study.yaml."""
+def init(
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]")] = None,
+    study: StudyOption = None,
+) -> None:
+    """Write a commented study.yaml: an example, or a proposal from what FOLDER holds."""
     path = study_path(study)
-    if path.exists():
+    if os.path.lexists(path):
         raise StudyError(f"{path} exists, and is left as it is. Name another file with --study.")
+    if folder is None:
+        text, advice = STUDY_TEMPLATE.read_text("utf-8"), "Point it at your slides and tables"
+    else:
+        from hpc_assets.proposal.plan import propose
+        from hpc_assets.proposal.text import study_text, summary
+
+        proposal = propose(folder)
+        print(summary(proposal))
+        text, advice = study_text(proposal, path.parent), "Read it through"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(STUDY_TEMPLATE.read_bytes())
-    print(f"Wrote {path}. Point it at your slides and tables, then run `hpc check`.")
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+    print(f"Wrote {path}. {advice}, then run `hpc check`.")
 
 
 @app.command()
-def check(study: StudyOption = None) -> None:
-    """Read all tables and slide headers, and list every problem."""
+def check(
+    study: StudyOption = None,
+    estimates: Annotated[bool, typer.Option(help="Estimate tiles, disk and time.")] = True,
+) -> None:
+    """Read all tables and slide headers, list every problem, and estimate the run's cost."""
     from hpc_assets.cli.check import check_inputs
 
-    check_inputs(*opened(study))
+    check_inputs(*opened(study), estimates)
 
 
 @app.command()

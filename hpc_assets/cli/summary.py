@@ -1,7 +1,7 @@
 """What `hpc run` and `hpc check` print at the end."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from hpc_assets.cli.query import print_query
 from hpc_assets.errors import Problem
@@ -15,6 +15,9 @@ from hpc_assets.pipeline.report import PAGE, REPORT
 from hpc_assets.pipeline.statistics.evaluation import EVALUATION
 from hpc_assets.pipeline.subtypes.accuracy_tables import SUBTYPE_EVALUATION
 from hpc_assets.study.model import Study
+
+_FEWEST_GROUPED = 4
+_PAGE_WIDTH = 96
 
 
 def print_header(study: Study) -> None:
@@ -63,7 +66,8 @@ def print_problems(
     commits: Sequence[Commit],
     most: int | None,
     extra: Mapping[str, Iterable[Problem]] | None = None,
-) -> None:
+) -> dict[str, int]:
+    """Returns their number by title."""
     by_check: dict[str, dict[Problem, None]] = defaultdict(dict)
     for commit in commits:
         for check, problems in commit.problems.items():
@@ -74,10 +78,37 @@ def print_problems(
     for title, found in by_check.items():
         if found:
             print(f"\nWarning: {title}")
-            for problem in list(found)[:most]:
-                print(f"  {problem.subject}: {problem.message}")
+            print(*_grouped(list(found)[:most]), sep="\n")
             if most and len(found) > most:
                 print(f"  ... and {len(found) - most:,} more: `hpc sql problems`.")
     served = published(lake).commits
     if any(served.get(str(commit.address)) != commit for commit in commits):
         print("\nThe catalog serves the earlier results until a whole `hpc run` has caught up.")
+    return {title: len(found) for title, found in by_check.items() if found}
+
+
+def _grouped(problems: Collection[Problem]) -> Iterator[str]:
+    """What many problems say alike is said once: their whole message, or else their next step."""
+    by_message, by_step = defaultdict(list), defaultdict(list)
+    for problem in problems:
+        by_message[problem.message].append(problem.subject)
+    for message, subjects in by_message.items():
+        if len(subjects) >= _FEWEST_GROUPED:
+            yield f"  Each of these {len(subjects):,}: {message}"
+            yield from _in_rows(subjects)
+        else:
+            cause, _, step = message.rpartition(". ")
+            by_step[step if cause else None] += [(each, message, cause) for each in subjects]
+    for shared, alike in sorted(by_step.items(), key=lambda item: len(item[1]) < _FEWEST_GROUPED):
+        if shared and len(alike) >= _FEWEST_GROUPED:
+            yield f"  For each of these {len(alike):,}: {shared}"
+            yield from (f"      {subject}: {cause}." for subject, _, cause in alike)
+        else:
+            yield from (f"  {subject}: {message}" for subject, message, _ in alike)
+
+
+def _in_rows(names: Sequence[str]) -> Iterator[str]:
+    width = max(map(len, names)) + 2
+    across = max(1, _PAGE_WIDTH // width)
+    for start in range(0, len(names), across):
+        yield "      " + "".join(n.ljust(width) for n in names[start : start + across]).rstrip()

@@ -44,7 +44,7 @@ def _parse(path: Path) -> tuple[yaml.Node | None, object]:
         with path.open("rb") as file:
             loader = _TextLoader(file)
             root = loader.get_single_node()
-        return root, root and loader.construct_object(root, deep=True)  # type: ignore[no-untyped-call]
+        return root, root and loader.construct_object(root, deep=True)
     except yaml.reader.ReaderError as error:
         # A byte that cannot be decoded is counted in bytes, and a control code in characters.
         content = path.read_bytes()

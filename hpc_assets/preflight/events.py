@@ -1,0 +1,84 @@
+"""Whether a cohort has the follow-up for its folds, its model or its evaluation."""
+
+import math
+from collections.abc import Iterator
+
+import polars as pl
+
+from hpc_assets.errors import NotEstimableError, Problem, StudyError
+from hpc_assets.lake.graph import Graph
+from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
+from hpc_assets.pipeline.models.cox import _FEW_EVENTS
+from hpc_assets.preflight.findings import Findings
+from hpc_assets.study.model import Study
+from hpc_assets.survival.dealing import deal_folds
+from hpc_assets.survival.inference import LEAST_EVENTS
+
+
+def with_slides(study: Study, name: str, found: Findings) -> pl.DataFrame:
+    """The patients with a usable slide. Their `event` is null without follow-up."""
+    usable = found.rows(SLIDES, name).filter(status="pending")
+    outcomes = found.rows(OUTCOMES, name).filter(endpoint=study.survival.endpoint).drop("cohort")
+    patients = found.rows(PATIENTS, name).join(usable, on="patient_id", how="semi")
+    return patients.join(outcomes, on="patient_id", how="left")
+
+
+def event_problems(graph: Graph, name: str, found: Findings) -> Iterator[Problem]:
+    study, endpoint = graph.study, graph.study.survival.endpoint
+    if study.cohorts[name].clinical is None:
+        return
+    patients, others = with_slides(study, name, found), found.rows(OUTCOMES, name)["endpoint"]
+    if len(others) and endpoint not in others:
+        message = (
+            f"It has no '{endpoint}' outcomes, only {', '.join(sorted(others.unique()))}. Set "
+            "survival.endpoint, or map the table's columns."
+        )
+        yield Problem(name, message)
+    elif name != study.discovery:
+        yield from _of_evaluation(study, name, patients)
+    elif not graph.held and (shortfall := _shortfall(int(patients["event"].sum()), study)):
+        yield Problem(name, shortfall)
+
+
+def _shortfall(events: int, study: Study) -> str | None:
+    folds, has = study.folds.count, f"Its patients with a usable slide have {events} events"
+    if events < LEAST_EVENTS:
+        return f"{has}, and a model needs {LEAST_EVENTS}, so there is no risk score. Add follow-up."
+    if events < folds:
+        return (
+            f"{has}, so some of the {folds} folds have none. Lower folds.count, or add follow-up."
+        )
+    if (left := events - math.ceil(events / folds)) < LEAST_EVENTS:
+        return (
+            f"{has}, which leaves {left} when a fold is held out, and a model needs "
+            f"{LEAST_EVENTS}. The nested estimate will fail. Add follow-up."
+        )
+    return (
+        f"{has}, so its scores will be unstable. Add follow-up." if events < _FEW_EVENTS else None
+    )
+
+
+def _of_evaluation(study: Study, name: str, patients: pl.DataFrame) -> Iterator[Problem]:
+    who, arms = "Its patients with a usable slide", study.survival.validation_arms
+    if arms and patients["arm"].count():
+        who += " in survival.validation_arms"
+        patients = patients.filter(
+            pl.col("arm").str.to_lowercase().is_in([a.lower() for a in arms])
+        )
+    if (events := patients["event"].sum()) < LEAST_EVENTS:
+        message = (
+            f"{who} have {events} events, and an evaluation needs {LEAST_EVENTS}, so they are only "
+            "scored. Check the clinical table."
+        )
+        yield Problem(name, message)
+
+
+def refuse_unfilled_folds(study: Study, found: Findings) -> None:
+    """A run would find this only after it has pinned the patients."""
+    name = study.discovery
+    if study.folds.by == "site" and found.has(OUTCOMES, name):
+        try:
+            if (patients := with_slides(study, name, found)).height:
+                deal_folds(patients, study.folds, study.seed, {})
+        except NotEstimableError as error:
+            raise StudyError(f"Cohort '{name}': {error}") from error

@@ -56,7 +56,7 @@ def count_tiles(work: Work, usable: pl.DataFrame) -> list[SlideTiles]:
     for slide_id, sha256, mpp in usable["slide_id", "sha256", "mpp"].rows():
         if sha256 not in files:
             continue  # It has changed within this check.
-        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, *recipe))
+        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, recipe))
         slides.append(slide := SlideTiles(slide_id, *files[sha256], mpp, pack))
         if (known := read_record(pack.path("json"), Tiled)) and (known.attempt or pack.exists()):
             slide.tiles, slide.is_packed, slide.basis = known.n_tiles or 0, True, "counted"
@@ -67,13 +67,11 @@ def count_tiles(work: Work, usable: pl.DataFrame) -> list[SlideTiles]:
     return slides
 
 
-def _recipe(work: Work) -> list[object]:
-    """The end of a pack's key, as `pack_slides` makes it."""
-    study = work.study
-    icc = [study.tiling.icc] if study.tiling.icc else []
-    if source := study.cohorts[work.cohort].features:
-        return [[source.tile_px, source.tile_um, canonical_name(source.encoder or "")], *icc]
-    return [settings_of(study, PIXEL_SETTINGS), *icc]
+def _recipe(work: Work) -> object:
+    """As `pack_slides` has it."""
+    if source := work.study.cohorts[work.cohort].features:
+        return [source.tile_px, source.tile_um, canonical_name(source.encoder or "")]
+    return settings_of(work.study, PIXEL_SETTINGS)
 
 
 def _glance_at_some(work: Work, slides: list[SlideTiles]) -> None:

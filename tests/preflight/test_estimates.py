@@ -67,6 +67,7 @@ def test_the_check_reads_no_tile(tiny, monkeypatch, capsys):
 
 def test_unsampled_slides_follow_their_size_and_tiled_ones_count(tiny, monkeypatch, fixed_rates):
     monkeypatch.setattr(tile_counts, "SAMPLED_SLIDES", 2)
+    tiny.change(tiling={"icc": "srgb"})
     estimates, costs = estimate(tiny)
     first, second, third, fourth = (slide.tiles for slide in estimates.cohorts["a"])
     assert 0 < first < second == 8 < third < fourth == 16

@@ -10,9 +10,8 @@ from hpc_assets.inputs.portals import GDC, GDC_PATIENT, IS_PRIMARY, LAST_CONTACT
 from hpc_assets.inputs.spelling import folded, quoted
 from hpc_assets.inputs.table import Table, read_table
 from hpc_assets.inputs.vocabulary import event_of
-from hpc_assets.study.tables import TableSource
+from hpc_assets.study.tables import FOLLOW_UP_FILE, TableSource
 
-FOLLOW_UP_FILE = "follow_up.tsv"
 _DAYS = "days_to_follow_up"
 _FOLLOW_UP = Columns(
     required=("patient_id", _DAYS),

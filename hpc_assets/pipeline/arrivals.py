@@ -14,7 +14,6 @@ from hpc_assets.lake.files import digest
 from hpc_assets.progress import log
 from hpc_assets.slides.files import file_stamp, find_slide_files, is_settled
 from hpc_assets.study.model import Study
-from hpc_assets.study.tables import TableSource
 
 PATIENCE_SECONDS = 3600
 """How long copying may put a run off."""
@@ -66,7 +65,7 @@ def _slides(study: Study) -> list[Path]:
 def _other_files(study: Study) -> Iterator[Path]:
     yield from (given for given in (study.gene_sets, study.release) if isinstance(given, Path))
     for name, cohort in study.cohorts.items():
-        yield from (source.path for _, source in cohort if isinstance(source, TableSource))
+        yield from (source.path for source in cohort.tables.values())
         plan = study.subtype_plans.get(name)
         if cohort.annotations and plan and plan.region == "outlines":
             yield from find_outline_files(cohort.annotations)

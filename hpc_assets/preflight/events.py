@@ -8,7 +8,7 @@ import polars as pl
 from hpc_assets.errors import NotEstimableError, Problem, StudyError
 from hpc_assets.lake.graph import Graph
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
-from hpc_assets.pipeline.models.cox import _FEW_EVENTS
+from hpc_assets.pipeline.models.cox import FEW_EVENTS
 from hpc_assets.preflight.findings import Findings
 from hpc_assets.study.model import Study
 from hpc_assets.survival.dealing import deal_folds
@@ -53,9 +53,7 @@ def _shortfall(events: int, study: Study) -> str | None:
             f"{has}, which leaves {left} when a fold is held out, and a model needs "
             f"{LEAST_EVENTS}. The nested estimate will fail. Add follow-up."
         )
-    return (
-        f"{has}, so its scores will be unstable. Add follow-up." if events < _FEW_EVENTS else None
-    )
+    return f"{has}, so its scores will be unstable. Add follow-up." if events < FEW_EVENTS else None
 
 
 def _of_evaluation(study: Study, name: str, patients: pl.DataFrame) -> Iterator[Problem]:

@@ -8,12 +8,11 @@ from typing import Literal
 
 import polars as pl
 
-from hpc_assets.encoder.known import canonical_name
-from hpc_assets.lake.files import digest
 from hpc_assets.lake.packs import Pack
-from hpc_assets.lake.step import Work, settings_of
+from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_record
-from hpc_assets.pipeline.images.packing import PIXEL_SETTINGS, VERSION, Tiled
+from hpc_assets.pipeline.images.packing import Tiled, pack_of
+from hpc_assets.pipeline.images.tiles import hpc_cut
 from hpc_assets.pipeline.inputs.slide_files import SlideFile, read_slide_files
 from hpc_assets.pipeline.spreading import map_slides
 from hpc_assets.preflight.overview import plan_glance, tissue_tiles
@@ -52,11 +51,11 @@ class SlideTiles:
 
 def count_tiles(work: Work, usable: pl.DataFrame) -> list[SlideTiles]:
     files = {file.sha256: (path, file) for path, file in read_slide_files(work).items()}
-    slides, recipe = [], _recipe(work)
+    slides, cut = [], hpc_cut(work)
     for slide_id, sha256, mpp in usable["slide_id", "sha256", "mpp"].rows():
         if sha256 not in files:
             continue  # It has changed within this check.
-        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, recipe))
+        pack = pack_of(work, sha256, mpp, cut)
         slides.append(slide := SlideTiles(slide_id, *files[sha256], mpp, pack))
         if (known := read_record(pack.path("json"), Tiled)) and (known.attempt or pack.exists()):
             slide.tiles, slide.is_packed, slide.basis = known.n_tiles or 0, True, "counted"
@@ -65,13 +64,6 @@ def count_tiles(work: Work, usable: pl.DataFrame) -> list[SlideTiles]:
     _glance_at_some(work, [slide for slide in slides if slide.basis != "counted"])
     _scale_by_bulk(slides, work.study.tiling.tile_px * work.study.tiling.mpp)
     return slides
-
-
-def _recipe(work: Work) -> object:
-    """As `pack_slides` has it."""
-    if source := work.study.cohorts[work.cohort].features:
-        return [source.tile_px, source.tile_um, canonical_name(source.encoder or "")]
-    return settings_of(work.study, PIXEL_SETTINGS)
 
 
 def _glance_at_some(work: Work, slides: list[SlideTiles]) -> None:

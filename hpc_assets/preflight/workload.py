@@ -9,9 +9,9 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.step import Work, settings_of
 from hpc_assets.lake.store import Lake
-from hpc_assets.pipeline.images import embeddings, features
+from hpc_assets.pipeline.images.embeddings import embeddings_recipe
+from hpc_assets.pipeline.images.features import features_recipe
 from hpc_assets.pipeline.images.model_file import Description, read_description
-from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.preflight.findings import Findings
 from hpc_assets.preflight.fits import Fits
@@ -67,10 +67,10 @@ def hpc_workload(lake: Lake, graph: Graph, fits: Fits, cohorts: Cohorts) -> Work
     encoder = commit.tables["encoder"] if commit else None
     network = _pretrained_network(lake, study, encoder)
     load.blueprint = network.blueprint if network else None
-    stain, tiling = settings_of(study, STAIN_SETTINGS), study.tiling
-    # The keys of `embed_slides` and `feature_packs`, so that a stopped run's slides count as done.
-    of_vectors = digest(embeddings._VERSION, encoder and encoder.key, stain)
-    of_features = digest(features._VERSION, network and network.network_key, stain)
+    tiling = study.tiling
+    # By their keys, so that a stopped run's slides count as done.
+    of_vectors = embeddings_recipe(study, encoder.key if encoder else None)
+    of_features = features_recipe(study, network.network_key if network else None)
 
     for name, slides in cohorts.items():
         labelled = [

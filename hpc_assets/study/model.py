@@ -25,7 +25,7 @@ from hpc_assets.study.settings import (
     Tiling,
 )
 from hpc_assets.study.subtyping import CohortPlan, CohortSubtyping, Subtyping, plan_cohort
-from hpc_assets.study.tables import ExpressionSource, TableSource
+from hpc_assets.study.tables import FOLLOW_UP_FILE, ExpressionSource, TableSource
 from hpc_assets.study.watch import Watch
 
 RELEASE_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
@@ -66,6 +66,14 @@ class Cohort(Section):
         if not (self.slides or self.features):
             raise ValueError("give its folder of `slides`, or of `features`")
         return self
+
+    @property
+    def tables(self) -> dict[str, TableSource]:
+        """By key. GDC's follow-up is read along with the clinical table that it lies beside."""
+        tables = {key: source for key, source in self if isinstance(source, TableSource)}
+        if self.clinical and (path := self.clinical.path.with_name(FOLLOW_UP_FILE)).is_file():
+            tables["follow_up"] = TableSource(path=path)
+        return tables
 
     @property
     def folder(self) -> Path:

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from hpc_assets.study.paths import Source, StudyPath
 
+FOLLOW_UP_FILE = "follow_up.tsv"
+
 
 class TableSource(Source):
     path: StudyPath

@@ -22,6 +22,7 @@ from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.sharding import slide_shards
 from hpc_assets.study.encoder import Encoder
+from hpc_assets.study.model import Study
 from hpc_assets.study.settings import Tiling
 
 _VERSION = 1
@@ -88,9 +89,13 @@ def read_vectors(shard: Path) -> tuple[pl.Series, NDArray[np.float32]]:
     return frame["tile_id"], frame["embedding"].explode().to_numpy().reshape(frame.height, -1)
 
 
+def embeddings_recipe(study: Study, encoder_key: str | None) -> str:
+    return digest(_VERSION, encoder_key, settings_of(study, STAIN_SETTINGS))
+
+
 def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
     study, packs = work.study, packs_by_slide(work, tiling)
-    recipe = digest(_VERSION, work.only(ENCODER).key, settings_of(study, STAIN_SETTINGS))
+    recipe = embeddings_recipe(study, work.only(ENCODER).key)
     keys = {slide_id: digest(recipe, pack.key) for slide_id, pack in packs.items()}
     if not study.encoder.is_trained:
         features, load = feature_packs(work, packs, _model(work)), partial(_projector, _model(work))

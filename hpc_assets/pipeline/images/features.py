@@ -19,6 +19,7 @@ from hpc_assets.pipeline.images.packing import Tiled
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
 from hpc_assets.pipeline.spreading import map_model
 from hpc_assets.progress import progress
+from hpc_assets.study.model import Study
 from hpc_assets.study.settings import Tiling
 
 if TYPE_CHECKING:
@@ -27,13 +28,17 @@ if TYPE_CHECKING:
 _VERSION = 1
 
 
+def features_recipe(study: Study, network_key: str | None) -> str:
+    return digest(_VERSION, network_key, settings_of(study, STAIN_SETTINGS))
+
+
 def feature_packs(work: Work, packs: Mapping[str, Pack], model: Path) -> dict[str, Pack]:
     """For each pack of the cohort's tiles, one of the features that the `model` file takes."""
     study, description = work.study, read_description(model)
     if study.cohorts[work.cohort].features:
         refuse_unlike(imported_kinds(packs), "the fitted encoder", description.kind)
         return dict(packs)
-    recipe = digest(_VERSION, description.network_key, settings_of(study, STAIN_SETTINGS))
+    recipe = features_recipe(study, description.network_key)
     found = {name: Pack(work.lake.root, digest(recipe, pack.key)) for name, pack in packs.items()}
     if due := [(name, packs[name], pack) for name, pack in found.items() if not pack.exists()]:
         load = partial(_load_network, model, study.tiling, study.compute.device)

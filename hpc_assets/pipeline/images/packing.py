@@ -59,6 +59,10 @@ class _Job:
     pack: Pack
 
 
+def pack_of(work: Work, sha256: str, mpp: float, cut: Cut) -> Pack:
+    return Pack(work.lake.root, digest(VERSION, sha256, mpp, cut.recipe))
+
+
 def pack_each(work: Work, slides: pl.DataFrame, cuts: Sequence[Cut]) -> pl.DataFrame:
     """Adds each slide's `pack` and the fields of `Tiled` to its `slide_id`, `sha256` and `mpp`."""
     limit = work.study.compute.slide_time_limit_s
@@ -69,7 +73,7 @@ def pack_each(work: Work, slides: pl.DataFrame, cuts: Sequence[Cut]) -> pl.DataF
 
     keys, results, jobs = [], {}, []
     for (sha256, mpp), cut in zip(slides.select("sha256", "mpp").rows(), cuts, strict=True):
-        pack = Pack(work.lake.root, digest(VERSION, sha256, mpp, cut.recipe))
+        pack = pack_of(work, sha256, mpp, cut)
         keys.append(pack.key)
         known = read_record(pack.path("json"), Tiled)
         if known and not known.attempt and pack.exists():

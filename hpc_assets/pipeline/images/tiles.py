@@ -118,15 +118,17 @@ def training_tiles(work: Work) -> None:
     work.write(TRAINING_PACKS, done.select("pack", "n_tiles"))
 
 
-def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
-    """In the tiles that the HPCs are made of."""
+def hpc_cut(work: Work) -> Cut:
+    """Into the tiles that the HPCs are made of."""
     study = work.study
     if source := study.cohorts[work.cohort].features:
         recipe = [source.tile_px, source.tile_um, canonical_name(source.encoder or "")]
-        cut = Cut(recipe, lambda: partial(import_features, source))
-    else:
-        cut = Cut(settings_of(study, PIXEL_SETTINGS), lambda: Cutter(study.tiling, draws=True))
-    return pack_each(work, slides, [cut] * slides.height)
+        return Cut(recipe, lambda: partial(import_features, source))
+    return Cut(settings_of(study, PIXEL_SETTINGS), lambda: Cutter(study.tiling, draws=True))
+
+
+def pack_slides(work: Work, slides: pl.DataFrame) -> pl.DataFrame:
+    return pack_each(work, slides, [hpc_cut(work)] * slides.height)
 
 
 def pack_pinned(work: Work, pinned: pl.DataFrame) -> pl.DataFrame:

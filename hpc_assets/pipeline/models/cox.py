@@ -24,7 +24,7 @@ from hpc_assets.survival.inference import LEAST_EVENTS
 from hpc_assets.survival.nested import score_held_out, why_not_converged
 from hpc_assets.survival.selection import choose
 
-_FEW_EVENTS = 20
+FEW_EVENTS = 20
 SELECTION_C = Column(
     "selection_c_index",
     "DOUBLE",
@@ -96,7 +96,7 @@ COX_PATIENTS = Table(
         "atlas.resolutions",
         "atlas.default_resolution",
     ),
-    checks={"has_enough_events": f"A model could be chosen, on at least {_FEW_EVENTS} events."},
+    checks={"has_enough_events": f"A model could be chosen, on at least {FEW_EVENTS} events."},
     version=2,
 )
 def model_selection(work: Work) -> None:
@@ -112,7 +112,7 @@ def model_selection(work: Work) -> None:
     best = choose(scores.rename({"held_out_fold": "fold"}))
     resolution, alpha, c_index = best or (unsupervised_choice(work), None, None)
     reason = None if best else _why_no_model(work, usable.height, events)
-    if reason or events < _FEW_EVENTS:
+    if reason or events < FEW_EVENTS:
         weak = f"The model rests on {events} events, so its scores are unstable. Add follow-up."
         work.report("has_enough_events", Problem(study.discovery, reason or weak))
     chosen = (study.survival.endpoint, resolution, alpha, c_index, usable.height, events, reason)

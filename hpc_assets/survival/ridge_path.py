@@ -6,11 +6,14 @@ starts every fit from zero; here Newton's method is vectorised and starts from t
 
 import numpy as np
 from numpy.typing import ArrayLike
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from hpc_assets.survival.cox import RidgeCox, standardise
 from hpc_assets.survival.efron import EfronLoss, minimise
 from hpc_assets.survival.risk_sets import as_outcomes
+
+# Found once, since looking for the loaded libraries takes longer than a path of fits.
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 def ridge_path(
@@ -29,7 +32,7 @@ def ridge_path(
     loss = EfronLoss(scaled.values, times, events)
     start = np.zeros(covariates)
     # On matrices this small, BLAS threads mostly wait for each other when the cores are busy.
-    with threadpool_limits(1, user_api="blas"), np.errstate(all="ignore"):
+    with _BLAS.limit(limits=1), np.errstate(all="ignore"):
         for at in np.argsort(-penalties):
             beta = minimise(loss, penalties[at], start)
             if beta is not None:

@@ -23,8 +23,13 @@ from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake, read_files, read_manifest
 
-# So that DuckDB 1.x clients can open the file.
-_STORAGE_VERSION = "v1.0.0"
+_WRITING = {
+    # So that DuckDB 1.x clients can open the file.
+    "storage_compatibility_version": "v1.0.0",
+    # Planning the many small statements, and handing each to a thread, costs more than they do.
+    "enable_optimizer": "false",
+    "threads": "1",
+}
 
 
 class Published(BaseModel):
@@ -143,9 +148,7 @@ def _database(name: str, views: list[str], frames: Mapping[Table, pl.DataFrame])
             frame.write_parquet(file := Path(folder, f"{table.name}.parquet"))
             statements.append(f"CREATE TABLE {table.name} AS {select_files(table, [file])}")
             statements += _comments("TABLE", table.name, table)
-        with connect(
-            path := Path(folder, name), storage_compatibility_version=_STORAGE_VERSION
-        ) as db:
+        with connect(path := Path(folder, name), read_only=False, **_WRITING) as db:
             db.execute(";\n".join(["BEGIN", *statements, "COMMIT"]))
         return path.read_bytes()
 

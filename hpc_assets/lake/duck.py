@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 import duckdb
@@ -40,8 +41,14 @@ def run_file(
     name: str, views: Mapping[Table, Sequence[Path]], **parameters: object
 ) -> pl.DataFrame:
     """Run `sql/pipeline/<name>.sql` with each table as a view of the given files."""
-    with connect() as db:
+    with _in_memory().cursor() as db:
         for table, paths in views.items():
-            db.execute(f"CREATE VIEW {table.name} AS {select_files(table, paths)}")
+            db.execute(f"CREATE TEMP VIEW {table.name} AS {select_files(table, paths)}")
         query = (SQL / "pipeline" / f"{name}.sql").read_text(encoding="utf-8")
         return pl.DataFrame(db.sql(query, params=parameters))
+
+
+@cache
+def _in_memory() -> duckdb.DuckDBPyConnection:
+    """Starting DuckDB takes longer than most queries. It keeps nothing from one to the next."""
+    return connect(enable_external_file_cache="false")

@@ -83,9 +83,11 @@ def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.Metadata
 
 def _picture(png: Path) -> dg.MarkdownMetadataValue:
     """Dagster's dialog crops a picture that is wider than itself."""
-    with Image.open(png) as image:
-        image.thumbnail((_PLOT_WIDTH, image.height), Image.Resampling.LANCZOS)
-        image.save(small := io.BytesIO(), "png")
+    # Figures are opaque, and their alpha channel would only slow the shrinking.
+    with Image.open(png) as whole:
+        image = whole.convert("RGB")
+    image.thumbnail((_PLOT_WIDTH, image.height), Image.Resampling.LANCZOS)
+    image.save(small := io.BytesIO(), "png")
     return dg.MetadataValue.md(
         f"![](data:image/png;base64,{base64.b64encode(small.getvalue()).decode()})"
     )

@@ -42,7 +42,7 @@ class ReleaseStatus:
 def print_status(study: Study, graph: Graph, as_json: bool) -> None:
     """`study` is as its file has it, and `graph` is under the release that it holds."""
     with staged(graph) as stage:
-        is_running = _is_running(stage)
+        is_running = stage.has_live_run()
         plan = plan_run(stage, graph, graph.steps.values())
         why = reasons(stage, graph, plan)
         cohorts = [count_slides(stage, graph, plan, name) for name in study.cohorts]
@@ -74,12 +74,6 @@ def print_status(study: Study, graph: Graph, as_json: bool) -> None:
     has_failed = any(forecast.verdict == Verdict.fails for forecast in plan.values())
     if has_failed or release.error or any(each.error for each in cohorts):
         raise StudyError("The status is not complete. Mend the errors that it lists.")
-
-
-def _is_running(stage: Stage) -> bool:
-    """A backfill in the UI takes no turn among whole runs, but each of its runs holds a lock."""
-    runs = (f"../running/{marker.stem}" for marker in stage.root.glob("running/*.run"))
-    return any(map(stage.is_locked, ("walk", *runs)))
 
 
 def _is_waiting(stage: Stage, graph: Graph) -> bool:

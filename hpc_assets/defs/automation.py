@@ -81,7 +81,7 @@ def _why_wait(instance: dg.DagsterInstance, path: Path, cursor: _Cursor) -> str 
     cursor.waiting_since = cursor.waiting_since or now
     if (is_moving or sighting.copying) and now - cursor.waiting_since < PATIENCE_SECONDS:
         return f"Waiting for copies to finish: {', '.join(sighting.copying[:3]) or 'new files'}."
-    if lake.is_locked("walk") or live_runs(lake.root) or _last_run(instance, *_NOT_YET_RUNNING):
+    if lake.has_live_run() or _last_run(instance, *_NOT_YET_RUNNING):
         return "Files have changed. Waiting for another run to end."
     # Slides that are still being copied are left out, so another run has to follow.
     cursor.applied, cursor.waiting_since = "" if sighting.copying else sighting.fingerprint, None

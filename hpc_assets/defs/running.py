@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -59,12 +60,10 @@ def bring_up_to_date(
             ensure_served(lake, graph)
         if request.name:
             check_new_name(lake, request.name)
-            graph.next_release = request.name
-        if instance:
-            fail_dead_runs(instance, lake.root)
-            return Outcome(lake, graph, steps, walk(instance, lake, graph, steps, request.refit))
-        with open_instance(lake) as own:
-            return Outcome(lake, graph, steps, walk(own, lake, graph, steps, request.refit))
+            graph = graph.naming(request.name)
+        with nullcontext(instance) if instance else open_instance(lake) as dagster:
+            fail_dead_runs(dagster, lake.root)
+            return Outcome(lake, graph, steps, walk(dagster, lake, graph, steps, request.refit))
 
 
 def prepare(study: Study, request: Request) -> tuple[Graph, list[Step]]:

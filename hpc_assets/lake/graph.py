@@ -21,13 +21,18 @@ class Graph:
         steps: Sequence[Step],
         held: Release | None = None,
         settle_seconds: float = 0,
+        next_release: str | None = None,
     ) -> None:
         """`steps` are in an order in which they can run. A `held` release stands for the fits."""
         self.study, self.held, self.settle_seconds = study, held, settle_seconds
-        self.next_release: str | None = None
+        self.next_release, self._declared = next_release, steps
         self.steps = {step.name: step.in_study(study) for step in steps}
         self.writer = {table: step for step in self.steps.values() for table in step.writes}
         self.sources = cache(lambda address: tuple(self._sources(address)))
+
+    def naming(self, release: str) -> "Graph":
+        """The same, but new models that it serves get this name."""
+        return Graph(self.study, self._declared, self.held, self.settle_seconds, release)
 
     def open_lake(self) -> Lake:
         return Lake(self.study.lake, self.held.commits if self.held else None)

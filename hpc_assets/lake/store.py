@@ -68,6 +68,14 @@ def read_manifest(path: Path, kind: type[Record]) -> Record | None:
     return record
 
 
+def _is_locked(path: Path) -> bool:
+    try:
+        with FileLock(path, blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
 class _Format(BaseModel):
     format_version: int
 
@@ -108,12 +116,10 @@ class Lake:
         finally:
             lock.release()
 
-    def is_locked(self, name: str) -> bool:
-        try:
-            with FileLock(self.root / "locks" / f"{name}.lock", blocking=False):
-                return False
-        except Timeout:
-            return True
+    def has_live_run(self) -> bool:
+        """A backfill in the UI takes no turn among whole runs, but each of its runs has a lock."""
+        runs = (marker.with_suffix(".lock") for marker in self.root.glob("running/*.run"))
+        return any(map(_is_locked, (self.root / "locks" / "walk.lock", *runs)))
 
     @contextmanager
     def in_use(self, exclusive: bool = False) -> Iterator[None]:

@@ -59,8 +59,8 @@ def study_of(root, **settings):
 def run(root, value, seed, hold=None, steps=(number, factor, score), upto=None, name=None, **more):
     """Returns the served score and its release."""
     study, held = study_of(root, seed=seed, **more), hold and find_release(Lake(root), hold)
-    graph = Graph(under(study, held.settings) if held else study, steps, held)
-    lake, graph.next_release = graph.open_lake(), name
+    graph = Graph(under(study, held.settings) if held else study, steps, held, next_release=name)
+    lake = graph.open_lake()
     (root / "input.txt").write_text(str(value))
     for step in graph.with_upstream([upto] if upto else graph.steps):
         build(lake, graph, *graph.addresses(step))

@@ -1,17 +1,22 @@
 import json
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
+from hpc_assets import workers
 from hpc_assets.demo.study import write_demo
 from hpc_assets.lake.files import digest
+from hpc_assets.memory import tune_memory
 from hpc_assets.slides.files import stamp
 from tests.study_folder import StudyFolder
 
+tune_memory()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -59,7 +64,20 @@ def finish_study(folder):
 
 
 @pytest.fixture
-def study(finished_study, tmp_path):
+def warm_workers():
+    """Workers are forked from a server that has done their imports, which take most of their time.
+
+    The finished study, the commands and the workers' own tests start them as a user's run does.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hpc_assets.pipeline.steps"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "multiprocessing", SimpleNamespace(get_context=lambda _: context))
+        yield
+
+
+@pytest.fixture
+def study(finished_study, tmp_path, warm_workers):
     """Its runs leave out the report and the subtypes, which take longer than all the rest."""
     shutil.copytree(finished_study.folder, tmp_path / "study")
     carry_hashes_over(finished_study.folder, tmp_path / "study")

@@ -38,12 +38,12 @@ def test_public_tables_have_their_columns_and_rows(sql, table):
 
 def test_every_view_has_its_declared_types_and_comments(finished_study, sql):
     _, graph = finished_study.open()
+    columns = sql(
+        "SELECT table_name, column_name, data_type, comment FROM duckdb_columns() "
+        "WHERE schema_name = 'main' ORDER BY column_index"
+    )
     for table in (*graph.writer, *RECORD_TABLES):
-        found = sql(
-            "SELECT column_name, data_type, comment FROM duckdb_columns() "
-            "WHERE schema_name = 'main' AND table_name = ? ORDER BY column_index",
-            table.name,
-        )
+        found = [column[1:] for column in columns if column[0] == table.name]
         assert found == [
             (c.name, c.sql_type, c.description) for c in (*table.columns, *table.added)
         ]

@@ -78,7 +78,7 @@ class Snapshot:
         is_current = (
             head is not None
             and head.version == step.version
-            and head.settings == settings_of(self._graph.study, step.settings)
+            and head.settings == self._graph.settings(step.name)
             and self.first_stale_source(address) is None
             and head.reads == self.reads(address)
             and self._lake.is_intact(head)

@@ -9,7 +9,7 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.releases import Release
 from hpc_assets.lake.schema import Table
-from hpc_assets.lake.step import Step
+from hpc_assets.lake.step import Step, settings_of
 from hpc_assets.lake.store import Lake
 from hpc_assets.study.model import Study
 
@@ -29,6 +29,7 @@ class Graph:
         self.steps = {step.name: step.in_study(study) for step in steps}
         self.writer = {table: step for step in self.steps.values() for table in step.writes}
         self.sources = cache(lambda address: tuple(self._sources(address)))
+        self.settings = cache(lambda name: settings_of(study, self.steps[name].settings))
 
     def naming(self, release: str) -> "Graph":
         """The same, but new models that it serves get this name."""

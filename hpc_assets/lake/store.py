@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,6 +67,12 @@ def read_manifest(path: Path, kind: type[Record]) -> Record | None:
     if known != stamp:
         _parsed[path] = stamp, (record := read_record(path, kind))
     return record
+
+
+@lru_cache(4096)
+def _head_path(root: Path, address: Address) -> Path:
+    """Every snapshot asks for each head, and building its path takes longer than checking it."""
+    return root / "heads" / f"{address}.json"
 
 
 def _is_locked(path: Path) -> bool:
@@ -241,7 +248,7 @@ class Lake:
 
     def head(self, address: Address) -> Commit | None:
         """The partition's latest commit."""
-        return self.held.get(str(address)) or read_manifest(self._head_path(address), Commit)
+        return self.held.get(str(address)) or read_manifest(_head_path(self.root, address), Commit)
 
     def earlier(self, address: Address, key: str) -> Commit | None:
         """The last commit with this key. A step that looks outside the lake may have many."""
@@ -251,13 +258,10 @@ class Lake:
     def commit(self, commit: Commit) -> None:
         manifest = commit.model_dump_json(indent=1)
         write_atomically(self.manifest_path(commit), manifest)
-        write_atomically(self._head_path(commit.address), manifest)
+        write_atomically(_head_path(self.root, commit.address), manifest)
 
     def manifest_path(self, commit: Commit) -> Path:
         return self._history(commit.address, commit.key) / f"{commit.data_version}.json"
-
-    def _head_path(self, address: Address) -> Path:
-        return self.root / "heads" / f"{address}.json"
 
     def _history(self, address: Address, key: str) -> Path:
         return self.root / "commits" / address.asset / key

@@ -37,6 +37,11 @@ class StudyFolder:
         graph = Graph(whole.study, self.steps, whole.held, whole.settle_seconds)
         return graph.open_lake(), graph
 
+    def keep_only(self, *names):
+        """Later runs have only these assets and what they need. The catalog waits for no other."""
+        needed = {step.name for step in self.open()[1].with_upstream(names)}
+        self.steps = [step for step in self.steps if step.name in needed]
+
     def run(self, *select, refit=False, unattended=False):
         """Returns the names of the assets that were computed."""
         lake, graph = self.open(unattended)

@@ -32,6 +32,7 @@ def test_a_person_overrides_the_scores_at_the_next_refit(study):
     assert study.run() == {"artefact_reviews"}
     assert "2 new" in study.problems("pin_matches_inputs")["artefact_reviews"]
 
+    study.keep_only("tile_hpcs")
     assert not study.run(refit=True) & {"encoder", "artefact_clusters"}
     assert set(study.sql(DECISIONS)) - set(before) == {
         (dropped, False, "person", "assessor 1"),
@@ -60,6 +61,7 @@ def test_dropping_every_cluster_is_refused(study):
 
 
 def test_scores_that_condemn_most_tiles_drop_none(study):
+    study.keep_only("artefacts")
     study.change(artefacts={"background": 0, "blur": 0})
     study.run()
     assert study.sql("FROM artefacts WHERE is_dropped") == []

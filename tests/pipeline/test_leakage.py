@@ -13,6 +13,7 @@ NESTED = (
 
 
 def test_shuffling_a_folds_outcomes_leaves_its_coefficients_unchanged(study):
+    study.keep_only("cox_model")
     study.change(atlas={"resolutions": [1.0]}, survival={"alpha_range": [0.2, 0.2]})
     study.run()
     folds, before = study.sql("FROM folds"), {f: study.sql(COEFFICIENTS, f) for f in "012"}
@@ -44,6 +45,7 @@ def test_another_cohorts_outcomes_reach_no_model_but_its_own_arms_after_a_refit(
 
 
 def test_no_nested_score_depends_on_an_outcome_of_its_fold(study):
+    study.keep_only("nested_scores")
     study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(arm=pl.lit("treated")))
     study.run(refit=True)
     before = {fold: study.sql(NESTED, "hospital", fold) for fold in "012"}

@@ -41,8 +41,7 @@ def column(study, query, *parameters):
 def brief(study):
     """For tests that retrain. Its catalog does not wait for the analyses, which they leave out."""
     study.change(subtyping={"steps": 4})
-    needed = {step.name for step in study.open()[1].with_upstream(["subtype_calls", "risk_scores"])}
-    study.steps = [step for step in study.steps if step.name in needed]
+    study.keep_only("subtype_calls", "risk_scores")
     return study
 
 

@@ -16,8 +16,10 @@ ui: install
 test: install
 	$(MAKE) --jobs=2 lint pytest
 
+# Most tests of the pipeline copy a study of 80 MB, which is kept only if they fail.
 pytest: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		-o tmp_path_retention_policy=failed
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Generic, TypeVar
 
 from hpc_assets.errors import StudyError
+from hpc_assets.memory import tune_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -133,6 +134,7 @@ class Worker(Generic[Item, Result]):
 
 def _serve(work: Callable[[Item], object], pipe: Connection) -> None:
     follow_parent()
+    tune_memory()
     with suppress(EOFError, ConnectionError):
         while True:
             item = pipe.recv()

@@ -68,7 +68,8 @@ class Estimates:
             return
         yield "Estimates:"
         for name, slides in self.cohorts.items():
-            bases, total = Counter(slide.basis for slide in slides), sum(s.tiles for s in slides)
+            bases = Counter[str](slide.basis for slide in slides)
+            total = sum(slide.tiles for slide in slides)
             count = f"{total:,.0f}" if set(bases) == {"counted"} else f"about {_rough(total)}"
             parts = (f"{bases[key]:,} {words}" for key, words in _BASES.items() if key in bases)
             yield f"  {name}: {count} tiles (slides: {', '.join(parts)})."

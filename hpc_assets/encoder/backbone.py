@@ -78,7 +78,7 @@ def _build(blueprint: Blueprint) -> nn.Module:
         from transformers import AutoModel
 
         config = transformers_config(blueprint.architecture, blueprint.arguments)
-        model = AutoModel.from_config(config, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        model = AutoModel.from_config(config, trust_remote_code=False)
     else:
         from timm.models import model_entrypoint
 

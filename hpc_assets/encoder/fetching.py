@@ -163,16 +163,20 @@ def _processor_steps(source: str) -> Preprocessing:
     """Read from the processor's settings, and then checked against the processor itself."""
     from transformers import AutoImageProcessor
 
-    own = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    own = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     tile = torch.randint(256, (1, 3, 16, 16), dtype=torch.uint8)
     tile = tile.repeat_interleave(16, 2).repeat_interleave(16, 3)
     expected = own(tile, return_tensors="pt")["pixel_values"]
     resize_px = own.size.get("shortest_edge") or own.size["height"]
     if resize_px < 384:
         resize_px = int(resize_px / (getattr(own, "crop_pct", None) or 1))
-    mean, sd = (own.image_mean, own.image_std) if own.do_normalize else ((0, 0, 0), (1, 1, 1))
-    way = "bilinear" if int(own.resample) == 2 else "bicubic"
-    steps = Preprocessing(resize_px, expected.shape[-1], way, tuple(mean), tuple(sd))
+    steps = Preprocessing(
+        resize_px,
+        expected.shape[-1],
+        "bilinear" if int(own.resample) == 2 else "bicubic",
+        tuple(own.image_mean) if own.do_normalize else (0, 0, 0),
+        tuple(own.image_std) if own.do_normalize else (1, 1, 1),
+    )
     if (preprocess(tile / 255, steps) - expected).abs().mean() > 0.03:
         raise ValueError(
             "its preprocessing is more than a resize, a crop and a scaling, so state "

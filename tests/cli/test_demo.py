@@ -46,6 +46,9 @@ def test_the_demo_recovers_its_planted_signal(result):
         "multivariable_models_are_whole",
         "hpcs_are_stable",
         "subtype_survival_is_whole",
+        # Two risk groups cut from a continuous hazard need not be proportional. Whether the test
+        # says so depends on the encoder, which another kind of processor rounds differently.
+        "hazards_are_proportional",
         # The trial's sites stain differently.
         "new_slides_are_usual",
         "new_batch_is_usual",

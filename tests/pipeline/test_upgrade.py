@@ -43,11 +43,20 @@ def test_it_opens_whole_and_serves_its_scores_until_a_run_has_caught_up(released
     assert {name: len(released.sql(f"FROM {name}")) for name in ROWS} == ROWS
     assert released.sql("FROM final.shap_values") == []
     before = released.sql(SCORES)
+    costly = (
+        "tables/training_set/*",
+        "pixels/*/*.jpegs",
+        "models/encoder/*",
+        "tables/embeddings/*/*",
+    )
+    files = [released.files(pattern) for pattern in costly]
     computed = released.run("cox_model")
     assert released.sql(SCORES) == before
 
     computed |= released.run()
-    assert not computed & {"training_set", "tiles", "encoder", "embeddings"}
+    assert not computed & {"tiles", "encoder", "training_embeddings"}
+    assert all(files)
+    assert [released.files(pattern) for pattern in costly] == files
     assert released.sql("SELECT bool_and(is_latest) FROM commits") == [(True,)]
     assert released.sql("SELECT DISTINCT release FROM risk_scores") == [("r1",)]
     assert (released.folder / "lake/report/index.html").exists()

@@ -128,11 +128,11 @@ def test_one_release_gives_the_same_bytes_wherever_it_is_held(
 
 def test_what_cannot_be_exported_is_refused(finished_study, clinic, tmp_path):
     out = tmp_path / "out.zip"
-    assert "not one of 'release'" in export(finished_study, "qupath", "--out", out).output
     for study, arguments, message in (
         (finished_study, ("--out", out, "--release", "r9"), "no release 'r9'. Choose from: r1"),
         (finished_study, ("--out", tmp_path), "is the folder"),
         (finished_study, ("--out", clinic.path), "exists and is no bundle"),
+        (finished_study, ("--out", out, "--cohort", "trial"), "takes no --cohort"),
         (clinic, ("--out", out), "serves no release"),
     ):
         with pytest.raises(StudyError, match=message):

@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from hpc_assets.cli.query import ready_queries
-from hpc_assets.lake.catalog import is_in_final
 from hpc_assets.lake.records import RECORD_TABLES
 from hpc_assets.lake.schema import Table
+from hpc_assets.lake.views import is_in_final
 from hpc_assets.pipeline.steps import STEPS
 from hpc_assets.study.model import Cohort, Study
 from hpc_assets.study.presets import PRESETS
@@ -53,6 +53,7 @@ _GROUPS = {
     "survival": "Survival",
     "biology": "Biology",
     "subtypes": "Subtypes",
+    "reviews": "Reviews",
     "report": "Report",
     "fit": "Models, and what they were fitted on",
 }

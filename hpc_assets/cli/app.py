@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from hpc_assets.bundled import STUDY_TEMPLATE
-from hpc_assets.cli import erasure, export, insight
+from hpc_assets.cli import erasure, export, insight, review
 from hpc_assets.cli.options import StudyOption, opened
 from hpc_assets.errors import StudyError
+from hpc_assets.memory import tune_memory
 from hpc_assets.progress import log
 from hpc_assets.study.load import load_study, study_path
 
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (insight.commands, export.commands, erasure.commands):
+for commands in (review.commands, insight.commands, export.commands, erasure.commands):
     app.add_typer(commands)
 
 
@@ -173,6 +174,7 @@ def overlay(
 
 
 def main() -> None:
+    tune_memory()
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.addHandler(handler)

@@ -11,17 +11,17 @@ import duckdb
 import polars as pl
 from pydantic import BaseModel
 
-from hpc_assets.bundled import SQL
-from hpc_assets.lake.commit import Commit, Stored
-from hpc_assets.lake.duck import connect, quote, select_files
+from hpc_assets.lake.commit import Commit
+from hpc_assets.lake.duck import connect, select_files
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.generation import next_generation
 from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.journal import Journal
 from hpc_assets.lake.records import RELEASES, records, release_records
-from hpc_assets.lake.releases import RELEASE, all_releases, record_release
+from hpc_assets.lake.releases import all_releases, record_release
 from hpc_assets.lake.schema import Table
-from hpc_assets.lake.step import Step
-from hpc_assets.lake.store import Lake, read_files, read_manifest
+from hpc_assets.lake.store import Lake, read_manifest
+from hpc_assets.lake.views import comments, views
 
 _WRITING = {
     # So that DuckDB 1.x clients can open the file.
@@ -58,6 +58,7 @@ def ensure_served(lake: Lake, graph: Graph) -> None:
     is_ours = (last.root, last.tables) == (str(lake.root), _names(graph))
     if not (is_ours and _is_in_place(lake, last.fingerprint)) and lake.has_commits():
         publish(lake, graph)
+    refresh_live(lake, graph)
 
 
 @contextmanager
@@ -69,8 +70,11 @@ def reading(lake: Lake) -> Iterator[duckdb.DuckDBPyConnection]:
             yield db
 
 
-def is_in_final(step: Step, table: Table) -> bool:
-    return "fold" in step.partitioned_by or not {"fold", "resolution"}.isdisjoint(table.key)
+def refresh_live(lake: Lake, graph: Graph) -> None:
+    """Takes new answers into the catalog, and changes nothing else in it."""
+    if _live_mark(lake).exists() and _live_mark(lake).read_text() != _last_answer(lake):
+        with lake.in_use(), lake.lock("catalog"):
+            _refresh_live(lake, graph)
 
 
 def publish(lake: Lake, graph: Graph) -> None:
@@ -81,14 +85,16 @@ def publish(lake: Lake, graph: Graph) -> None:
         served = next_generation(heads, last.commits)
         release = record_release(lake, graph, served)
         name = release.name if release else None
-        statements = list(_views(lake, graph, served, heads, name))
+        statements = list(views(lake, graph, served, heads, name))
         frames = records(served, heads) | {RELEASES: release_records(all_releases(lake), name)}
         fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
         _lay_out(lake, _documents(served), _documents(last.commits))
         if fingerprint == last.fingerprint and _is_in_place(lake, fingerprint):
+            _refresh_live(lake, graph)
             return
 
-        content = _database(lake.catalog.name, statements, frames)
+        last_answer = _last_answer(lake)
+        content = _database(None, frames | _live_frames(lake, graph), statements)
         _record_generation(lake, [*served.values(), *heads.values()])
         record = Published(
             root=str(lake.root),
@@ -100,10 +106,34 @@ def publish(lake: Lake, graph: Graph) -> None:
         # The two files cannot change as one, so a third says when both have.
         _seal(lake).unlink(missing_ok=True)
         write_atomically(lake.root / "published.json", record.model_dump_json())
-        # A client's log of writes to the old file must not be replayed onto the new one.
-        Path(f"{lake.catalog}.wal").unlink(missing_ok=True)
-        write_atomically(lake.catalog, content)
+        _put_in_place(lake, content, last_answer)
         write_atomically(_seal(lake), fingerprint)
+
+
+def _refresh_live(lake: Lake, graph: Graph) -> None:
+    mark, last_answer = _live_mark(lake), _last_answer(lake)
+    if lake.catalog.exists() and not (mark.exists() and mark.read_text() == last_answer):
+        _put_in_place(lake, _database(lake.catalog, _live_frames(lake, graph)), last_answer)
+
+
+def _put_in_place(lake: Lake, content: bytes, last_answer: str) -> None:
+    # A client's log of writes to the old file must not be replayed onto the new one.
+    Path(f"{lake.catalog}.wal").unlink(missing_ok=True)
+    write_atomically(lake.catalog, content)
+    write_atomically(_live_mark(lake), last_answer)
+
+
+def _live_frames(lake: Lake, graph: Graph) -> dict[Table, pl.DataFrame]:
+    lives = filter(None, (step.live for step in graph.steps.values()))
+    return {table: frame for live in lives for table, frame in live(lake).items()}
+
+
+def _last_answer(lake: Lake) -> str:
+    return str(Journal(lake.root).last_id())
+
+
+def _live_mark(lake: Lake) -> Path:
+    return lake.root / "catalogs" / "last_answer"
 
 
 def _seal(lake: Lake) -> Path:
@@ -141,74 +171,19 @@ def _lay_out(lake: Lake, documents: Mapping[str, str], before: Mapping[str, str]
             write_atomically(lake.root / name, (lake.root / file).read_bytes())
 
 
-def _database(name: str, views: list[str], frames: Mapping[Table, pl.DataFrame]) -> bytes:
-    statements = list(views)
+def _database(
+    start: Path | None, frames: Mapping[Table, pl.DataFrame], further: Iterable[str] = ()
+) -> bytes:
+    statements = []
     with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "catalog.duckdb")
+        if start:
+            shutil.copyfile(start, path)
         for table, frame in frames.items():
             frame.write_parquet(file := Path(folder, f"{table.name}.parquet"))
-            statements.append(f"CREATE TABLE {table.name} AS {select_files(table, [file])}")
-            statements += _comments("TABLE", table.name, table)
-        with connect(path := Path(folder, name), read_only=False, **_WRITING) as db:
-            db.execute(";\n".join(["BEGIN", *statements, "COMMIT"]))
+            rows = select_files(table, [file] if frame.height else [])
+            statements.append(f"CREATE OR REPLACE TABLE {table.name} AS {rows}")
+            statements += comments("TABLE", table.name, table)
+        with connect(path, read_only=False, **_WRITING) as db:
+            db.execute(";\n".join(["BEGIN", *statements, *further, "COMMIT"]))
         return path.read_bytes()
-
-
-def _views(
-    lake: Lake,
-    graph: Graph,
-    served: Mapping[str, Commit],
-    heads: Mapping[str, Commit],
-    release: str | None,
-) -> Iterator[str]:
-    def select(table: Table, commits: Mapping[str, Commit], fold: str | None = None) -> str:
-        parts = _parts(table.name, commits, fold)
-        query = select_files(table, [f"{lake.root}/{f}" for p in parts for f in p.files.values()])
-        if RELEASE not in table.added:
-            return query
-        return (
-            f"SELECT *, {quote(release) if release else 'NULL'}::VARCHAR AS release FROM ({query})"
-        )
-
-    yield from ("CREATE SCHEMA final", "CREATE SCHEMA internal")
-    resolution = _chosen_resolution(lake, served)
-    custom = {path.stem: path for path in (SQL / "catalog").glob("*.sql")}
-    # Custom views come last, since they may read any other table.
-    for table, step in sorted(graph.writer.items(), key=lambda item: item[0].name in custom):
-        query = select(table, served)
-        if table.name in custom:
-            yield f"CREATE VIEW internal.served_{table.name} AS {query}"
-            query = custom[table.name].read_text(encoding="utf-8")
-            if (latest := f"internal.latest_{table.name}") in query:
-                yield f"CREATE VIEW {latest} AS {select(table, heads)}"
-        yield f"CREATE VIEW {table.name} AS\n{query}"
-        yield from _comments("VIEW", table.name, table)
-        if is_in_final(step, table):
-            # Other folds' files are left out, so that they need not be opened.
-            rows = (
-                f"FROM main.{table.name} WHERE fold = 'all'"
-                if table.name in custom
-                else select(table, served, "all")
-            )
-            cut = f" WHERE resolution = {resolution}" if "resolution" in table.schema else ""
-            yield f"CREATE VIEW final.{table.name} AS FROM ({rows}){cut}"
-            yield from _comments("VIEW", f"final.{table.name}", table)
-
-
-def _parts(name: str, commits: Mapping[str, Commit], fold: str | None = None) -> list[Stored]:
-    return [
-        commit.tables[name]
-        for commit in commits.values()
-        if name in commit.tables and (fold is None or commit.address.fold in (fold, None))
-    ]
-
-
-def _chosen_resolution(lake: Lake, served: Mapping[str, Commit]) -> str:
-    """As a literal, which lets DuckDB skip the other resolutions' row groups."""
-    paths = [path for path in lake.paths(_parts("chosen_model", served)) if path.exists()]
-    return f"'{read_files(paths, 'resolution').item()!r}'::DOUBLE" if paths else "NULL"
-
-
-def _comments(kind: str, name: str, table: Table) -> Iterator[str]:
-    yield f"COMMENT ON {kind} {name} IS {quote(table.description)}"
-    for column in (*table.columns, *table.added):
-        yield f'COMMENT ON COLUMN {name}."{column.name}" IS {quote(column.description)}'

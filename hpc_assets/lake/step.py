@@ -162,6 +162,8 @@ class Step:
     """It looks outside the lake too, but its result stays pinned until a refit."""
     retries: Callable[[Work], int] | None = field(default=None, repr=False)
     """If it runs again only to retry failed slides, this counts them, and spares a rehearsal."""
+    live: Callable[[Lake], Mapping[Table, pl.DataFrame]] | None = field(default=None, repr=False)
+    """Its tables from the journal alone. The catalog holds these, and so waits for no run."""
     lock: str | None = None
     """Steps that name the same lock take turns."""
     compute: Callable[[Work], None] = field(default=lambda _: None, repr=False)

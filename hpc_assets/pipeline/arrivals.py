@@ -11,6 +11,7 @@ from hpc_assets.folders import printable
 from hpc_assets.inputs.feature_files import find_feature_files
 from hpc_assets.inputs.outlines.folder import find_outline_files
 from hpc_assets.lake.files import digest
+from hpc_assets.lake.journal import Journal
 from hpc_assets.progress import log
 from hpc_assets.slides.files import file_stamp, find_slide_files, is_settled
 from hpc_assets.study.model import Study
@@ -26,7 +27,13 @@ class Sighting(NamedTuple):
 
 def look(study: Study, study_file: Path) -> Sighting:
     """No file is opened. A slide folder that is missing or empty is an error."""
-    return _sight([study_file, *_other_files(study), *_slides(study)], study)
+    files = _sight([study_file, *_other_files(study), *_slides(study)], study)
+    if not (journal := Journal(study.lake).path).exists():
+        return files
+    # People may answer for hours, which must neither hold up new slides nor start run after run.
+    answers = _sight([journal], study)
+    pause = None if answers.copying else answers.fingerprint
+    return files._replace(fingerprint=digest(files.fingerprint, pause))
 
 
 def wait_for_copies(study: Study) -> None:

@@ -36,6 +36,7 @@ from hpc_assets.pipeline.models.nested import nested_scores
 from hpc_assets.pipeline.models.risk import risk_scores
 from hpc_assets.pipeline.models.thresholds import risk_thresholds
 from hpc_assets.pipeline.report import report
+from hpc_assets.pipeline.reviews.steps import hpc_review, reviews
 from hpc_assets.pipeline.statistics.biology import gsea_results, immune_correlations
 from hpc_assets.pipeline.statistics.evaluation import evaluation
 from hpc_assets.pipeline.statistics.horizons import calibration, time_auc
@@ -146,6 +147,8 @@ STEPS = (
     subtype_kaplan_meier,
     subtype_overlays,
     subtype_gallery,
+    reviews,
+    hpc_review,
     patient_flow,
     report,
 )

@@ -14,6 +14,7 @@ from hpc_assets.study.encoder import IMPORTED, TRAINED, Encoder
 from hpc_assets.study.features import FeatureSource
 from hpc_assets.study.paths import StudyPath, from_study_folder
 from hpc_assets.study.presets import PRESETS, PRETRAINED
+from hpc_assets.study.review import Review
 from hpc_assets.study.settings import (
     Artefacts,
     Atlas,
@@ -116,6 +117,7 @@ class Study(Section):
     biology: Biology = Biology()
     maps: Maps = Maps()
     drift: Drift = Drift()
+    review: Review = Review()
     subtyping: Subtyping = Subtyping()
     compute: Compute = Compute()
     _bundle: Bundle | None = None

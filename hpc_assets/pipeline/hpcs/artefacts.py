@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import save
 
+from hpc_assets.assessment.answers import Decision, standing
 from hpc_assets.atlas.artefacts import FAULTS, ArtefactSpace, score_clusters
 from hpc_assets.atlas.gallery import pick_tiles
 from hpc_assets.errors import Problem, StudyError
@@ -26,6 +27,7 @@ from hpc_assets.pipeline.images.tiles import TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, pin
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
+from hpc_assets.pipeline.reviews.journal import read_log
 from hpc_assets.slides.quality import ink_score
 
 CLUSTER = Column("cluster", "INTEGER", "Cluster of the artefact pass, from 0. It is not an HPC.")
@@ -92,12 +94,13 @@ ARTEFACT_GALLERY = Table(
 )
 def artefact_reviews(work: Work) -> None:
     """People's decisions on artefact clusters. Only a refit applies new ones."""
-    source = work.study.artefact_reviews
-    pin(
-        work,
-        ARTEFACT_REVIEWS,
-        read_artefact_reviews(source) if source else ARTEFACT_REVIEWS.empty(),
-    )
+    made = (entry.answer for entry in standing(read_log(work.lake.root).of(Decision)))
+    rows = [(each.clustering, each.cluster, each.is_dropped, each.assessor) for each in made]
+    decisions = ARTEFACT_REVIEWS.from_rows(rows)
+    if source := work.study.artefact_reviews:
+        both = pl.concat([read_artefact_reviews(source), decisions])
+        decisions = both.unique(ARTEFACT_REVIEWS.key, keep="first")
+    pin(work, ARTEFACT_REVIEWS, decisions)
 
 
 @Step(
@@ -232,6 +235,9 @@ def _automatic(work: Work, clusters: pl.DataFrame) -> pl.Expr:
 def _reviews(work: Work, clusters: pl.DataFrame) -> pl.DataFrame:
     reviews, name = work.read(ARTEFACT_REVIEWS), clusters["clustering"][0]
     strays = reviews.join(clusters, on=["clustering", "cluster"], how="anti")
+    if name in reviews["clustering"]:
+        # Decisions are kept for ever, and those on earlier clusterings have now been made again.
+        strays = strays.filter(clustering=name)
     for (clustering,), part in strays.group_by("clustering", maintain_order=True):
         cause = (
             f"it has no cluster {part['cluster'][0]}"
@@ -239,8 +245,8 @@ def _reviews(work: Work, clusters: pl.DataFrame) -> pl.DataFrame:
             else f"the tiles were since clustered afresh, as {name}"
         )
         message = (
-            f"{part.height} decisions are not applied, because {cause}. Review the clusters in "
-            f"the report, and correct the table. {REFIT}."
+            f"{part.height} decisions are not applied, because {cause}. Decide again in "
+            f"`hpc review`, which shows the earlier decisions, or correct the table. {REFIT}."
         )
         work.report("reviews_are_applied", Problem(str(clustering), message))
     return reviews

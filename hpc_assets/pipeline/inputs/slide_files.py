@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES, FeatureHeader, read_feature_header
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.step import Work
-from hpc_assets.lake.store import read_record
+from hpc_assets.lake.store import Lake, read_record
 from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.pipeline.spreading import map_slides
 from hpc_assets.pipeline.withdrawal.intake import slides_to_read
@@ -44,9 +45,7 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
     paths, register = slides_to_read(work), read_register(work.lake)
     limit = work.study.compute.slide_time_limit_s
 
-    def cache(path: Path) -> Path:
-        return work.lake.root / "headers" / f"{digest(os.path.abspath(path))}.json"
-
+    cache = partial(_record_path, work.lake)
     files, unread, partly_read = {}, [], []
     for path in paths:
         known = read_record(cache(path), SlideFile)
@@ -82,6 +81,16 @@ def read_slide_files(work: Work) -> dict[Path, SlideFile]:
             files[path] = SlideFile(stamp=file.stamp, is_withdrawn=True)
             write_atomically(cache(path), files[path].model_dump_json())
     return {path: files[path] for path in paths if not files[path].is_withdrawn}
+
+
+def hash_of(lake: Lake, path: Path) -> str | None:
+    """From its record, unless the file has been touched since."""
+    known = read_record(_record_path(lake, path), SlideFile)
+    return known.sha256 if known and known.stamp == stamp(path) else content_hash(path)
+
+
+def _record_path(lake: Lake, path: Path) -> Path:
+    return lake.root / "headers" / f"{digest(os.path.abspath(path))}.json"
 
 
 def _read(item: tuple[Path, list[int]]) -> SlideFile:

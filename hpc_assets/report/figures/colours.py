@@ -11,6 +11,7 @@ MUTED = "#5c6670"
 GREY = "#9aa3ab"
 FAINT = "#e3e6e9"
 BAND = "#f4f6f7"
+ARTEFACT = "#4d4d4d"
 
 # Okabe and Ito's colours, which stay apart in the common kinds of colour blindness.
 BLUE = "#0072b2"

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo ui test pytest lint docs install
+.PHONY: demo ui test pytest lint docs install browser
 
 demo: install
 	$(BIN)/hpc demo
@@ -13,7 +13,7 @@ ui: install
 # One thread each, since the test processes already share the cores. Reordered by their number of
 # tests, the files would leave the demo to run last, and alone. mypy would leave all cores but one
 # idle, so lint runs beside the tests.
-test: install
+test: install browser
 	$(MAKE) --jobs=2 lint pytest
 
 # Most tests of the pipeline copy a study of 80 MB, which is kept only if they fail.
@@ -31,6 +31,15 @@ docs: install
 	$(BIN)/python docs/generate.py
 
 install: .venv/installed
+
+# For the review app's tests: the system's Chromium, Debian's where we may install it, or Playwright's.
+browser: install
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
+	if [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ]; then \
+		apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium >/dev/null; \
+	else \
+		$(BIN)/playwright install --only-shell chromium; \
+	fi
 
 # Python compiles the few modules that are imported, and keeps them for the next process.
 .venv/installed: pyproject.toml constraints.txt

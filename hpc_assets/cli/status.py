@@ -150,6 +150,13 @@ def _release_lines(status: ReleaseStatus) -> Iterator[str]:
     elif status.training_data:
         yield f"The training data have moved since {name}. Only a refit takes that in:"
         yield from (f"  {kind}: {changes}" for kind, changes in status.training_data.items())
+        if TRAINING_DATA["artefact_reviews"] in status.training_data:
+            yield "Decisions on artefact clusters are waiting for `hpc run --refit`."
+            if status.training_data.keys() & {"slides", "patients"}:
+                yield wrapped(
+                    "That refit takes in the discovery slides' changes too, and so may cluster "
+                    "afresh. The decisions would then be offered in `hpc review`, and not applied."
+                )
     elif status.training_data is None:
         yield "It comes from a bundle, so its training data are not in this study."
     elif not status.withdrawals:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from hpc_assets.cli.query import print_query
 from hpc_assets.errors import Problem
@@ -90,7 +89,8 @@ def print_problems(
 
 def _grouped(problems: Collection[Problem]) -> Iterator[str]:
     """What many problems say alike is said once: their whole message, or else their next step."""
-    by_message, by_step = defaultdict(list), defaultdict[str, list[Any]](list)
+    by_message = defaultdict(list)
+    by_step: dict[str | None, list[tuple[str, str, str]]] = defaultdict(list)
     for problem in problems:
         by_message[problem.message].append(problem.subject)
     for message, subjects in by_message.items():

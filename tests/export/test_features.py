@@ -8,7 +8,7 @@ from filelock import ReadWriteLock, Timeout
 
 from hpc_assets.cli.withdraw import withdraw_patient
 from hpc_assets.errors import StudyError
-from hpc_assets.export import features
+from hpc_assets.export import slide_folder
 from hpc_assets.inputs.feature_files import read_feature_header, read_positions, scale_of
 from hpc_assets.study.features import FeatureSource
 from hpc_assets.study.load import load_study
@@ -119,7 +119,7 @@ def test_files_that_are_not_an_export_are_never_replaced(export, embedded, tmp_p
 
 
 def test_gc_is_shut_out_and_a_failure_leaves_nothing(export, embedded, tmp_path, monkeypatch):
-    def write_until_full(path, *rest, write=features._write):
+    def write_until_full(path, *rest, write=slide_folder._write):
         gc = ReadWriteLock(embedded.folder / "lake/locks/lake.db", is_singleton=False)
         with pytest.raises(Timeout):
             gc.acquire_write(timeout=0)
@@ -127,7 +127,7 @@ def test_gc_is_shut_out_and_a_failure_leaves_nothing(export, embedded, tmp_path,
         if path.stem == "002":
             raise OSError("No space left on device")
 
-    monkeypatch.setattr(features, "_write", write_until_full)
+    monkeypatch.setattr(slide_folder, "_write", write_until_full)
     with pytest.raises(StudyError, match=r"Cannot write .*No space left"):
         export(embedded, "features", tmp_path)
     assert not list(tmp_path.iterdir())

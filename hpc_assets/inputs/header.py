@@ -28,6 +28,12 @@ class Columns:
     """Whether these plain names need no layout, even if one fits."""
     most_others: int = 0
     """Unless 0, all other columns are read too, and there may be this many."""
+    verbatim: tuple[str, ...] = ()
+    """Those of free text, in which `NA` or `-` is no missing value."""
+    shows_percent: bool = False
+    """An Excel cell that shows `70%` is read so, and not as the 0.7 that it holds."""
+    advice: str = ""
+    """The next step when columns are wrong, for a table that study.yaml does not name."""
 
     def __contains__(self, name: str) -> bool:
         is_listed = name in self.required or name in self.further
@@ -89,7 +95,9 @@ def locate_columns(
                 * ("age" in columns)
             )
     wanted = {name: name for name in columns.required if name not in published} | mapping
-    found = {name: locate(source, header, title, name) for name, title in wanted.items()}
+    found = {
+        name: locate(source, header, title, name, columns.advice) for name, title in wanted.items()
+    }
     taken = {position for name, position in found.items() if name not in columns.further}
     for position, name in enumerate(map(plain_name, header)):
         is_free = position not in taken or name in columns.further
@@ -99,20 +107,20 @@ def locate_columns(
         if name not in found:
             found[name] = locate(source, header, title)
     if columns.most_others:
-        found |= _others(source, header, set(found.values()), columns.most_others)
+        found |= _others(source, header, set(found.values()), columns)
     return found
 
 
 def _others(
-    source: TableSource, header: Sequence[str], taken: set[int], most: int
+    source: TableSource, header: Sequence[str], taken: set[int], columns: Columns
 ) -> dict[str, int]:
     """Named by their place, since titles such as `CD8+` and `CD8-` share a plain name."""
     others = [position for position in range(len(header)) if position not in taken]
     titles = [title for position in others if (title := header[position].strip())]
-    if len(titles) > most:
+    if len(titles) > (most := columns.most_others):
         raise StudyError(
             f"{source.path} has {len(titles):,} columns beside the id, and the limit is {most:,}. "
-            "Choose some in study.yaml, as in `columns: {A NAME: ITS TITLE}`."
+            + (columns.advice or "Choose some in study.yaml, as in `columns: {A NAME: ITS TITLE}`.")
         )
     first: dict[str, int] = {}
     for position in others:
@@ -129,7 +137,13 @@ def _repeated(source: TableSource, title: str, one: int, other: int) -> StudyErr
     )
 
 
-def locate(source: TableSource, header: Sequence[str], title: str, name: str | None = None) -> int:
+def locate(
+    source: TableSource,
+    header: Sequence[str],
+    title: str,
+    name: str | None = None,
+    advice: str = "",
+) -> int:
     """The position of the column `title`, which is to be read as our column `name`."""
     same = [i for i, cell in enumerate(header) if plain_name(cell) == plain_name(title)]
     is_named_by_user = name is None or name in mapped_titles(source)
@@ -148,7 +162,8 @@ def locate(source: TableSource, header: Sequence[str], title: str, name: str | N
     )
     sheet_hint = " (`sheet` chooses another sheet)" if ".xls" in source.path.name.lower() else ""
     raise StudyError(
-        f"{source.path} has no column '{title}'. It has {listed(titles)}. {next_step}{sheet_hint}."
+        f"{source.path} has no column '{title}'. It has {listed(titles)}. "
+        + (advice or f"{next_step}{sheet_hint}.")
     )
 
 

@@ -12,6 +12,7 @@ COLUMNS = Columns(required=("clustering", "cluster", "decision"), optional="revi
 SCHEMA = pl.Schema(
     {"clustering": pl.String, "cluster": pl.Int32, "is_dropped": pl.Boolean, "reviewer": pl.String}
 )
+NO_DECISION = "is not a decision. Write keep or drop, or leave it empty."
 # Yes and no are left out: they could answer either "keep it?" or "is it an artefact?".
 _IS_DROPPED = dict.fromkeys(
     ("keep", "kept", "retain", "retained", "include", "included", "tissue"), False
@@ -51,9 +52,13 @@ def _cluster_numbers(table: Table) -> list[int]:
 
 
 def _decisions(table: Table) -> list[bool]:
-    words = [folded(text).removesuffix(".") for text in table.ids("decision")]
+    words = table.ids("decision")
     for index, word in enumerate(words):
-        if word not in _IS_DROPPED:
-            message = f"{quoted(word)} is not a decision. Write keep or drop, or leave it empty."
-            raise table.error("decision", index, message)
-    return [_IS_DROPPED[word] for word in words]
+        if is_dropped(word) is None:
+            raise table.error("decision", index, f"{quoted(folded(word))} {NO_DECISION}")
+    return [bool(is_dropped(word)) for word in words]
+
+
+def is_dropped(word: str) -> bool | None:
+    """None if it is not recognised."""
+    return _IS_DROPPED.get(folded(word).removesuffix("."))

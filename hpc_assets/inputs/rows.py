@@ -24,7 +24,7 @@ from hpc_assets.inputs.header import (
     has_required,
     mapped_titles,
 )
-from hpc_assets.inputs.spelling import listed
+from hpc_assets.inputs.spelling import listed, plain_name
 from hpc_assets.inputs.workbook import WORKBOOK_SIGNATURES, read_sheet, sheet_names
 from hpc_assets.study.tables import TableSource
 
@@ -105,7 +105,7 @@ def _read_parquet(path: Path, content: bytes) -> pl.DataFrame:
 def _below_header(
     source: TableSource, columns: Columns, content: bytes
 ) -> tuple[list[str], Iterator[Row]]:
-    sheet = read_sheet(source, content)
+    sheet = read_sheet(source, content, columns.shows_percent)
     head = list(numbered(sheet.head(SEARCHED_ROWS), first=1))
     is_right = source.sheet or any(has_required(source, columns, cells) for _, cells in head)
     if not is_right and len(names := sheet_names(content)) > 1:
@@ -116,6 +116,18 @@ def _below_header(
         )
     number, header = choose_header(source, columns, head)
     return header, numbered(sheet.slice(number), first=number + 1)
+
+
+def sheets_of(path: Path, title: str) -> dict[str, bool]:
+    """By name, whether each has such a column. A file that is no workbook has no sheets."""
+    with reading(path):
+        content = read_bytes(path)
+        names = sheet_names(content) if content.startswith(WORKBOOK_SIGNATURES) else []
+        found = {}
+        for name in names:
+            head = read_sheet(TableSource(path=path, sheet=name), content).head(SEARCHED_ROWS)
+            found[name] = any(title in map(plain_name, row) for _, row in numbered(head, first=1))
+        return found
 
 
 def numbered(frame: pl.DataFrame, first: int) -> Iterator[Row]:

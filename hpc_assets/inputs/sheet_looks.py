@@ -1,4 +1,4 @@
-"""What an .xlsx sheet shows beyond its cells' values: merged cells, and zeros before a number."""
+"""What an .xlsx sheet shows beyond its cells' values: merged cells, and numbers' formats."""
 
 import re
 import zipfile
@@ -12,15 +12,20 @@ from defusedxml.ElementTree import fromstring
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
 # A number has no type, or the type `n`.
 _STYLED_NUMBER = re.compile(
-    rb'<c r="([A-Z]{1,3})(\d{1,7})"(?: t="n")? s="(\d{1,9})"(?: t="n")?><v>(\d+)</v>'
+    rb'<c r="([A-Z]{1,3})(\d{1,7})"(?: t="n")? s="(\d{1,9})"(?: t="n")?>'
+    rb"(<f[^<>]*(?:/>|>[^<>]*</f>))?<v>(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)</v>"
 )
+_BUILT_IN_FORMATS = {"9": "0%", "10": "0.00%"}
+_LITERAL = re.compile(r'"[^"]*"|[\\_*].')
 
 
 def column_number(letters: bytes) -> int:
     return sum((letter - ord("@")) * 26**place for place, letter in enumerate(letters[::-1]))
 
 
-def as_shown(sheet: pl.DataFrame, archive: zipfile.ZipFile, name: str) -> pl.DataFrame:
+def as_shown(
+    sheet: pl.DataFrame, archive: zipfile.ZipFile, name: str, shows_percent: bool
+) -> pl.DataFrame:
     """`sheet` starts at A1. Cells that are merged across rows give each row their value."""
     xml = _sheet_xml(archive, name)
     columns: dict[int, list[str | None]] = {}
@@ -30,7 +35,7 @@ def as_shown(sheet: pl.DataFrame, archive: zipfile.ZipFile, name: str) -> pl.Dat
             columns[position] = sheet.to_series(position).to_list()
         return columns[position]
 
-    for position, row, text in _padded_numbers(xml, _padded_styles(archive)):
+    for position, row, text in _formatted_numbers(xml, _number_formats(archive), shows_percent):
         if position < sheet.width and 0 <= row < sheet.height:
             cells(position)[row] = text
     for position, spans in _merged_rows(xml).items():
@@ -56,23 +61,26 @@ def _sheet_xml(archive: zipfile.ZipFile, name: str) -> bytes:
     return b""
 
 
-def _padded_styles(archive: zipfile.ZipFile) -> dict[int, int]:
-    """The digits of each style whose number format is only zeros, such as `00000`."""
+def _number_formats(archive: zipfile.ZipFile) -> list[str]:
+    """The code of each style's, such as `00000`."""
     if "xl/styles.xml" not in archive.namelist():
-        return {}
+        return []
     styles = fromstring(archive.read("xl/styles.xml"))
-    digits = {
-        form.get("numFmtId"): len(code)
-        for form in styles.iterfind("{*}numFmts/{*}numFmt")
-        if re.fullmatch("0{2,30}", code := form.get("formatCode", ""))
-    }
-    used = (style.get("numFmtId") for style in styles.iterfind("{*}cellXfs/{*}xf"))
-    return {index: digits[form] for index, form in enumerate(used) if form in digits}
+    own = styles.iterfind("{*}numFmts/{*}numFmt")
+    codes = _BUILT_IN_FORMATS | {form.get("numFmtId"): form.get("formatCode", "") for form in own}
+    return [codes.get(style.get("numFmtId"), "") for style in styles.iterfind("{*}cellXfs/{*}xf")]
 
 
-def _padded_numbers(xml: bytes, digits: dict[int, int]) -> Iterator[tuple[int, int, str]]:
-    for letters, row, style, value in _STYLED_NUMBER.findall(xml) if digits else ():
-        if width := digits.get(int(style)):
+def _formatted_numbers(
+    xml: bytes, codes: list[str], shows_percent: bool
+) -> Iterator[tuple[int, int, str]]:
+    digits = {at: len(code) for at, code in enumerate(codes) if re.fullmatch("0{2,30}", code)}
+    percent = {at for at, c in enumerate(codes) if shows_percent and "%" in _LITERAL.sub("", c)}
+    numbers = _STYLED_NUMBER.findall(xml) if digits or percent else ()
+    for letters, row, style, formula, value in numbers:
+        if int(style) in percent:
+            yield column_number(letters) - 1, int(row) - 1, f"{100 * float(value):.12g}%"
+        elif (width := digits.get(int(style))) and value.isdigit() and not formula:
             yield column_number(letters) - 1, int(row) - 1, value.decode().zfill(width)
 
 

@@ -116,7 +116,8 @@ def _parsed(version: _Version, columns: Columns) -> Table:
     conditions = conditions_of(source, header, positions)
     needed = {*positions.values(), *(condition.position for condition in conditions)}
     ids = [positions[name] for name in columns.required[:1]]
-    filled, remarks = _filled_rows(header, rows, needed, ids)
+    verbatim = {positions[name] for name in columns.verbatim if name in positions}
+    filled, remarks = _filled_rows(header, rows, needed, ids, verbatim)
     kept, problems = apply_conditions(source.path, conditions, filled)
     if remarks:
         shown = ", ".join(map(str, remarks[:20])) + " and more" * (len(remarks) > 20)
@@ -131,7 +132,9 @@ def _parsed(version: _Version, columns: Columns) -> Table:
         path=source.path,
         titles={name: " ".join(header[position].split()) for name, position in positions.items()},
         cells={
-            name: _values(
+            name: [row[position] or None for row in kept.values()]
+            if position in verbatim
+            else _values(
                 [row[position] for row in kept.values()],
                 may_be_levels=name in (*columns.further, "arm") or name not in columns,
             )
@@ -145,13 +148,13 @@ def _parsed(version: _Version, columns: Columns) -> Table:
 
 
 def _filled_rows(
-    header: list[str], rows: Iterable[Row], needed: set[int], ids: list[int]
+    header: list[str], rows: Iterable[Row], needed: set[int], ids: list[int], verbatim: set[int]
 ) -> tuple[Rows, list[int]]:
     """Leaves out empty rows and repeats of the header, and lists the totals and notes."""
     titles = {position: trimmed(header[position]) for position in needed}
     filled, remarks = {}, []
     for number, cells in rows:
-        row = {position: trimmed(cells[position]) for position in needed}
+        row = {at: cells[at].strip() if at in verbatim else trimmed(cells[at]) for at in needed}
         if not any(row.values()) or row == titles:
             continue
         if is_remark(cells) and all(_is_first_or_empty(cells, position) for position in ids):

@@ -19,7 +19,7 @@ WORKBOOK_SIGNATURES = (ZIP_SIGNATURE, b"\xd0\xcf\x11\xe0")
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})(\d{1,7})"[^<>/]*>')
 
 
-def read_sheet(source: TableSource, content: bytes) -> pl.DataFrame:
+def read_sheet(source: TableSource, content: bytes, shows_percent: bool = False) -> pl.DataFrame:
     """Every row from the sheet's first, so that row numbers are Excel's. Errors are null."""
     is_zip = content.startswith(ZIP_SIGNATURE)
     if is_zip:
@@ -35,7 +35,7 @@ def read_sheet(source: TableSource, content: bytes) -> pl.DataFrame:
     skipped = sheet.selected_columns[0].absolute_index
     whole = cells.select(*(pl.lit(None, pl.String).alias(str(p)) for p in range(skipped)), pl.all())
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        return as_shown(whole, archive, name).select(cells.columns)
+        return as_shown(whole, archive, name, shows_percent).select(cells.columns)
 
 
 def sheet_names(content: bytes) -> list[str]:

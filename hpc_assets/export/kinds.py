@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hpc_assets.export.features import export_features
+from hpc_assets.export.qupath import export_qupath
 from hpc_assets.export.release import export_release
 from hpc_assets.export.request import Request
+from hpc_assets.export.reviews import export_reviews
 from hpc_assets.export.tiles import export_anndata
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
@@ -19,5 +21,7 @@ class Kind(NamedTuple):
 KINDS = {
     "anndata": Kind(export_anndata, ("--cohort",)),
     "features": Kind(export_features, ("--cohort",)),
+    "qupath": Kind(export_qupath, ("--cohort",)),
     "release": Kind(export_release, ("--release",)),
+    "reviews": Kind(export_reviews, ("--assessor",)),
 }

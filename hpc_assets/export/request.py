@@ -11,3 +11,4 @@ class Request:
     cohort: str | None = None
     release: str | None = None
     assignments: Sequence[str] = ()
+    assessor: str | None = None

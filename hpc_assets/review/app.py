@@ -12,7 +12,15 @@ from hpc_assets.errors import StudyError
 from hpc_assets.report.figures.colours import hpc_colour, ink_on
 from hpc_assets.report.page import formats
 from hpc_assets.review.guard import guard
-from hpc_assets.review.pages import artefacts, consensus, hpcs, odd_one_out, slides, start
+from hpc_assets.review.pages import (
+    artefacts,
+    consensus,
+    hpcs,
+    odd_one_out,
+    slides,
+    spreadsheet,
+    start,
+)
 from hpc_assets.review.state import State
 from hpc_assets.review.visit import visit
 
@@ -27,7 +35,7 @@ def create_app(study_file: Path) -> Flask:
         raise StudyError(f"The lake {state.lake.root} has no clusters yet. Run `hpc run` first.")
     guard(app)
     app.before_request(_ask_for_a_name)
-    for page in (start, artefacts, hpcs, consensus, odd_one_out, slides):
+    for page in (start, artefacts, hpcs, consensus, odd_one_out, slides, spreadsheet):
         app.register_blueprint(page.routes)
     for error in (HTTPException, StudyError, ValidationError):
         app.register_error_handler(error, _explain)

@@ -1,0 +1,198 @@
+"""The rows of an assessor's workbook, or of one of its sheets that was saved on its own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from hpc_assets.assessment.answers import Decision, Description, Name
+from hpc_assets.errors import StudyError
+from hpc_assets.inputs.header import Columns
+from hpc_assets.inputs.numbers import readings_of
+from hpc_assets.inputs.reviews import NO_DECISION, is_dropped
+from hpc_assets.inputs.rows import sheets_of
+from hpc_assets.inputs.spelling import folded, listed, plain_name, quoted
+from hpc_assets.inputs.table import Table, read_table
+from hpc_assets.study.tables import TableSource
+
+SHEETS = {"artefact": "Artefacts", "description": "Descriptions", "consensus": "Consensus"}
+READ_ME = "Read me"
+TEXTS = ("label", "super_cluster", "notes")
+
+_NAME: TypeAdapter[str] = TypeAdapter(Name)
+_OF_CLUSTERS, _OF_HPCS = ("cluster", "decision"), ("hpc", "kind", *TEXTS)
+_ONLY_SHOWN = (
+    *("tiles", "total", "graph_proposes", "descriptions", "suggestion", "in_force", "decided_by"),
+    *("n_tiles", "faulty_share", "blur_score", "pen_score", "background_score"),
+)
+_COLUMNS = Columns(
+    required=("clustering", "assessor", "answer_id"),
+    optional="|".join((*_OF_CLUSTERS, *_OF_HPCS, *_ONLY_SHOWN)),
+    most_others=200,
+    verbatim=("assessor", *TEXTS),
+    shows_percent=True,
+    advice="Keep the columns and titles that the workbook came with.",
+)
+
+
+def tissue_title(tissue: str) -> str:
+    """A study may call a tissue `label` or `total`."""
+    return f"{'tissue ' * (plain_name(tissue) in _COLUMNS)}{tissue} (%)"
+
+
+@dataclass(frozen=True)
+class SheetRow:
+    sheet: str
+    """The file and its sheet, as messages name them."""
+    number: int
+    cells: Mapping[str, str | None]
+    titles: Mapping[str, str]
+    tissues: Mapping[str, str]
+    """By column."""
+
+    def error(self, name: str, message: str) -> StudyError:
+        column = self.titles.get(name, name)
+        return StudyError(f"{self.sheet}, column '{column}', row {self.number}: {message}")
+
+    @property
+    def subject(self) -> str:
+        """The column that numbers it."""
+        return "cluster" if "cluster" in self.cells else "hpc"
+
+    @property
+    def kind(self) -> str:
+        kind = "artefact" if self.subject == "cluster" else folded(self.text("kind")).rstrip(".")
+        if self.subject == "hpc" and kind not in ("description", "consensus"):
+            raise self.error("kind", f"{quoted(kind)} is neither description nor consensus.")
+        return kind
+
+    @property
+    def assessor(self) -> str:
+        try:
+            return _NAME.validate_python(self.text("assessor"))
+        except ValidationError as error:
+            raise self.error("assessor", "Write a name of up to 100 characters.") from error
+
+    @property
+    def clustering(self) -> str:
+        return folded(self.text("clustering"))
+
+    @property
+    def topic(self) -> tuple[object, ...]:
+        """That of its answer, whether or not it is filled in."""
+        kind = Decision if self.kind == "artefact" else Description
+        return kind.model_construct(**self._given()).topic
+
+    def text(self, name: str) -> str:
+        if (text := self.cells[name]) is None:
+            raise self.error(name, "the cell is empty. Put back what it had, or delete the row.")
+        return text
+
+    def whole_number(self, name: str) -> int:
+        found = [n for n in readings_of(self.text(name)).values() if n.is_integer()]
+        if not found or not 0 <= min(found) < 2**31:
+            message = f"{quoted(self.cells[name])} is not a whole number. Put back what it had."
+            raise self.error(name, message)
+        return int(min(found))
+
+    def answer(self) -> Decision | Description | None:
+        """None if nothing is filled in."""
+        given = self._given()
+        if self.kind == "artefact":
+            if (word := self.cells["decision"]) is None:
+                return None
+            if is_dropped(word) is None:
+                raise self.error("decision", f"{quoted(word)} {NO_DECISION}")
+            return Decision.model_validate(given | {"is_dropped": is_dropped(word)})
+        percents, texts = self._percents(), {name: self.cells[name] or "" for name in TEXTS}
+        if not (percents or any(texts.values())):
+            return None
+        try:
+            return Description.model_validate(given | texts | {"percents": percents})
+        except ValidationError as error:
+            first, titles = error.errors()[0], [self.titles[column] for column in self.tissues]
+            place = (
+                str(first["loc"][0]) if first["loc"] else "' to '".join(titles[:1] + titles[-1:])
+            )
+            message = first["msg"].removeprefix("Value error, ").replace("String", "the text")
+            raise self.error(place, f"{message}. Correct it, or empty the row.") from error
+
+    def _given(self) -> dict[str, Any]:
+        signature = {"assessor": self.assessor, "clustering": self.clustering, "kind": self.kind}
+        return {**signature, self.subject: self.whole_number(self.subject)}
+
+    def _percents(self) -> dict[str, float]:
+        texts = {column: text for column in self.tissues if (text := self.cells[column])}
+        percents = {}
+        for column, text in texts.items():
+            # No share reaches a thousand, so `33,333` has one reading.
+            percent = min(readings_of(text.removesuffix("%").strip()).values(), default=-1)
+            if not 0 <= percent <= 100:
+                raise self.error(column, f"{quoted(text)} is no share. Write one from 0 to 100.")
+            percents[self.tissues[column]] = percent
+        are_fractions = abs(sum(percents.values()) - 1) <= 0.005
+        scale = 100 if are_fractions and "%" not in "".join(texts.values()) else 1
+        return {tissue: round(scale * each, 9) for tissue, each in percents.items() if each}
+
+
+def read_review_sheets(
+    path: Path, name: str, tissues: Sequence[str], earlier_tissues: Sequence[str]
+) -> tuple[list[SheetRow], list[str]]:
+    """The rows, and what was not read. Messages call the file `name`, as an upload needs."""
+    rows: list[SheetRow] = []
+    notes, place = [], name
+    try:
+        sheets = sheets_of(path, "clustering")
+        ours = [s for s, fits in sheets.items() if fits or s.title() in SHEETS.values()]
+        others = (sheet for sheet in sheets if sheet not in (*ours, READ_ME))
+        notes += (f"{name}: the sheet {quoted(s)} has no reviews, and is not read." for s in others)
+        for sheet in ours or [next(iter(sheets), None)]:
+            place = name if sheet is None else f"{name}, sheet {quoted(sheet)}"
+            table = read_table(TableSource(path=path, sheet=sheet), _COLUMNS, may_be_empty=True)
+            columns = _tissue_columns(table, tissues, earlier_tissues)
+            notes += (f"{place}: {note}" for note in _unread(table, columns))
+            for number, *cells in zip(table.row_numbers, *table.cells.values(), strict=True):
+                by_column = dict(zip(table.cells, cells, strict=True))
+                rows.append(SheetRow(place, number, by_column, table.titles, columns))
+    except StudyError as error:
+        raise StudyError(str(error).replace(str(path), place)) from error
+    if not rows:
+        raise StudyError(f"{name} has a header but no rows. Check that it is complete.")
+    return rows, notes
+
+
+def _tissue_columns(table: Table, tissues: Sequence[str], earlier: Sequence[str]) -> dict[str, str]:
+    """Refuses a sheet that lacks a column, or has one for an unknown tissue."""
+    is_of_clusters = "cluster" in table.cells or "decision" in table.cells
+    if lacking := [
+        n for n in (_OF_CLUSTERS if is_of_clusters else _OF_HPCS) if n not in table.cells
+    ]:
+        raise StudyError(f"{table.path} has no column '{lacking[0]}'. {_COLUMNS.advice}")
+    if is_of_clusters:
+        return {}
+    # An earlier answer may spell a tissue otherwise than the study does now.
+    known = {plain_name(tissue_title(tissue)): tissue for tissue in (*earlier, *tissues)}
+    known |= {tissue_title(tissue): tissue for tissue in (*earlier, *tissues)}
+    found: dict[str, str] = {}
+    for column, title in table.titles.items():
+        if title and column not in _COLUMNS:
+            tissue = known.get(title) or known.get(plain_name(title))
+            if tissue is None or tissue in found.values():
+                raise StudyError(
+                    f"{table.path}, column {quoted(title)}: that is no tissue of the study, or is "
+                    f"one twice. Rename it, delete it, or add it to `review.tissues`, which has "
+                    f"{listed(tissues, most=30)}."
+                )
+            found[column] = tissue
+    if not found:
+        raise StudyError(f"{table.path} has no column for any tissue. {_COLUMNS.advice}")
+    return found
+
+
+def _unread(table: Table, tissues: Mapping[str, str]) -> Iterator[str]:
+    yield from (problem.message.partition(" Check")[0] for problem in table.problems)
+    for column, cells in table.cells.items():
+        if column not in _COLUMNS and column not in tissues and any(cells):
+            yield f"{column} is not one of the workbook's, and is not read."

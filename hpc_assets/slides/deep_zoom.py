@@ -39,7 +39,8 @@ class ZoomableSlide:
                 # After one error, an OpenSlide handle fails every call.
                 self._slide.close()
                 self._open()
-        tile.save(buffer := io.BytesIO(), "jpeg", quality=_QUALITY)
+        # Chroma subsampling would smear the nuclei.
+        tile.save(buffer := io.BytesIO(), "jpeg", quality=_QUALITY, subsampling=0)
         return buffer.getvalue()
 
     def _open(self) -> None:

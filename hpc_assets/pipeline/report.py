@@ -21,6 +21,7 @@ from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.inputs import folds, intake, omics, training_set
 from hpc_assets.pipeline.models import cox, explanation, further_models, nested
 from hpc_assets.pipeline.results import LOOK_VERSION, render, results_of
+from hpc_assets.pipeline.reviews import steps as reviews
 from hpc_assets.pipeline.statistics import biology, evaluation, horizons, interactions, risk_groups
 from hpc_assets.pipeline.subtypes.model import SUBTYPE_TRAINING
 from hpc_assets.pipeline.subtypes.reported import REPORTED
@@ -62,11 +63,15 @@ REPORT = Table(
         *(interactions.ARM_INTERACTIONS, explanation.SHAP_VALUES, explanation.HPC_IMPORTANCE),
         *(biology.IMMUNE_CORRELATIONS, biology.GSEA_RESULTS),
         *REPORTED,
+        *reviews.REPORTED,
     ),
     only_fold="all",
     every_fold_of=(SUBTYPE_TRAINING,),
     reads_notes=True,
-    settings=("preset", "named_inputs", "maps.top_hpcs", "biology.immune_q", "biology.gsea_q"),
+    settings=(
+        *("preset", "named_inputs", "maps.top_hpcs", "biology.immune_q", "biology.gsea_q"),
+        "review.tissues",
+    ),
     version=LOOK_VERSION,
 )
 def report(work: Work) -> None:

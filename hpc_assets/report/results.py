@@ -1,7 +1,7 @@
 """What figures and the report are made from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,6 +36,16 @@ class Results:
     """A table by name."""
     tiles: TileSource
     notes: Sequence[Notes] = ()
+    labels: Mapping[int, str] = field(default_factory=dict)
+    """Of the described HPCs. Empty until `with_labels`, since few steps read the reviews."""
+
+    def with_labels(self) -> "Results":
+        return replace(self, labels=dict(self.reviewed("hpc_labels")["hpc", "label"].rows()))
+
+    def reviewed(self, table: str) -> pl.DataFrame:
+        """A table of the reviews, without the rows about other clusterings."""
+        reported = self.read("hpc_review")["clustering"].to_list()
+        return self.read(table).filter(pl.col("clustering").is_in(reported)).drop("clustering")
 
     def corrected(self, table: str) -> pl.DataFrame:
         """A table of tests, with the p-value and limits that a reader should use."""

@@ -50,6 +50,8 @@ def reviews(work: Work) -> None:
     writes=(HPC_REVIEW,),
     reads=(ATLAS, CHOSEN_RESOLUTION, PAGA, SUPER_CLUSTERS, *REPORTED[1:]),
     only_fold="all",
+    # Their order decides the colours of the pies.
+    settings=("review.tissues",),
     checks={_CHECK: "Descriptions of earlier HPCs have been confirmed for these."},
 )
 def hpc_review(work: Work) -> None:

@@ -109,7 +109,9 @@ def _heatmap(
         caption += " The strip shows whether more of the HPC raises or lowers the model's risk."
     yield drawing(
         results,
-        partial(draw_heatmap, cells, analysis.scale, list(analysis.marks), directions),
+        partial(
+            draw_heatmap, cells, analysis.scale, list(analysis.marks), directions, results.labels
+        ),
         name=name,
         title=title,
         subtitle=f"{rows} and {counted(cells['hpc'].n_unique(), 'HPC')}{note}",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import chain, cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,19 @@ YELLOW = "#f0e442"
 DIRECTIONS = {"adverse": RED, "favourable": BLUE}
 
 _GROUPS = (BLUE, ORANGE, GREEN, PURPLE, SKY, RED, YELLOW, "#332288", "#bbbbbb", "#882255")
+_TISSUES = {
+    "tumour epithelium": "#b2182b",
+    "dysplastic epithelium": "#f08c4a",
+    "healthy mucosa": "#4c9f50",
+    "stroma": "#f6bfd6",
+    "immune cells": "#3b3f9e",
+    "muscle": "#94633a",
+    "mucin": "#a5dfec",
+    "necrosis": "#33302e",
+    "fat": "#f7e9a0",
+    "vessels and blood": "#a95fd0",
+    "other": "#b4b8bc",
+}
 _PALETTE_SIZE = 200
 # Ottosson's OKLab, in which distance follows the difference that is seen.
 _RGB_TO_CONES = ((0.4122, 0.5363, 0.0514), (0.2119, 0.6807, 0.1074), (0.0883, 0.2817, 0.6300))
@@ -48,6 +62,14 @@ def subtype_colours(classes: Sequence[str]) -> dict[str, str]:
     }
 
 
+def tissue_colours(tissues: Sequence[str]) -> dict[str, str]:
+    """A default tissue has its colour in every study. Others take the rest, in their order."""
+    usual = tuple(_TISSUES.values())
+    unused = (colour for name, colour in _TISSUES.items() if name not in tissues)
+    spare = chain(unused, cycle(_palette(usual)))
+    return {tissue: _TISSUES.get(tissue) or next(spare) for tissue in tissues}
+
+
 def super_cluster_name(number: int) -> str:
     """A to Z, then AA, AB and so on, so that no one takes it for an HPC."""
     rounds, letter = divmod(number, 26)
@@ -56,25 +78,31 @@ def super_cluster_name(number: int) -> str:
 
 def ink_on(colour: str) -> str:
     """Black or white, whichever reads better on a hex colour."""
-    lightness = _oklab(np.array([list(bytes.fromhex(colour[1:]))]))[0, 0]
+    lightness = _oklab(_rgb(colour))[0]
     return "#000000" if lightness > 0.6 else "#ffffff"
 
 
 @cache
-def _palette() -> list[str]:
-    """Glasbey's method: each colour is the one farthest from all before it."""
+def _palette(taken: tuple[str, ...] = ()) -> list[str]:
+    """Glasbey's method: each colour is the one farthest from all before it, and those `taken`."""
     levels = np.arange(0, 256, 17)
     rgb = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(-1, 3)
     lab = _oklab(rgb)
     chroma = np.hypot(lab[:, 1], lab[:, 2])
     is_usable = (lab[:, 0] > 0.42) & (lab[:, 0] < 0.86) & (chroma > 0.05) & (chroma < 0.19)
     rgb, lab = rgb[is_usable], lab[is_usable]
-    chosen = [int(np.abs(rgb - list(bytes.fromhex(BLUE[1:]))).sum(axis=1).argmin())]
     nearest = np.full(len(lab), np.inf)
+    for colour in taken:
+        nearest = np.minimum(nearest, np.linalg.norm(lab - _oklab(_rgb(colour)), axis=1))
+    chosen = [int(nearest.argmax() if taken else np.abs(rgb - _rgb(BLUE)).sum(axis=1).argmin())]
     while len(chosen) < _PALETTE_SIZE:
         nearest = np.minimum(nearest, np.linalg.norm(lab - lab[chosen[-1]], axis=1))
         chosen.append(int(nearest.argmax()))
     return ["#" + bytes(colour).hex() for colour in rgb[chosen].tolist()]
+
+
+def _rgb(colour: str) -> NDArray[np.int64]:
+    return np.array(list(bytes.fromhex(colour[1:])))
 
 
 def _oklab(rgb: NDArray[np.int64]) -> NDArray[np.float64]:

@@ -39,14 +39,20 @@ def width_of(text: str, size: float = NORMAL, bold: bool = False) -> float:
     return ems * size / 72 * (_BOLD_WIDENING if bold else 1)
 
 
-def shortened(text: str, inches: float, size: float = NORMAL, bold: bool = False) -> str:
-    """Legible, and cut in the middle to fit: long names tend to differ at their ends."""
+def shortened(
+    text: str, inches: float, size: float = NORMAL, bold: bool = False, at_end: bool = False
+) -> str:
+    """Legible, and cut to fit. Long names tend to differ at their ends, so those are kept.
+
+    An HPC's label is cut `at_end`, since a tissue's first word says most.
+    """
     whole = legible(text)
     if width_of(whole, size, bold) <= inches + 1e-9:
         return whole
 
     def cut(kept: int) -> str:
-        return f"{whole[: kept - kept // 3]}…{whole[len(whole) - kept // 3 :]}"
+        tail = 0 if at_end else kept // 3
+        return f"{whole[: kept - tail]}…{whole[len(whole) - tail :]}"
 
     lengths = range(1, len(whole))
     return cut(bisect_right(lengths, inches, key=lambda kept: width_of(cut(kept), size, bold)))

@@ -13,7 +13,7 @@ from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Sheet, Styl
 
 _ROW = 0.26
 _GAP = 0.22
-_WIDEST_LABEL = 2.5
+WIDEST_LABEL = 2.5
 _NARROWEST_PLOT = 2.8
 
 
@@ -40,6 +40,7 @@ def forest(
     null: float | None,
     log: bool = False,
     farthest: float = 100,
+    ends: tuple[float, float] | None = None,
 ) -> None:
     """`null` is the value that means no effect. A log axis ends by `farthest` either way."""
     header = header._replace(is_heading=True)
@@ -56,7 +57,7 @@ def forest(
         sheet.box(LEFT, top + within[0] * _ROW, RIGHT - LEFT, len(within) * _ROW, BAND)
 
     axes = sheet.axes(lefts[-1], rights[0] - lefts[-1], len(rows) * _ROW, top)
-    least, most = _limits(rows, null, log, farthest)
+    least, most = ends or _limits(rows, null, log, farthest)
     if log:
         ratio_axis(axes, least, most)
     else:
@@ -105,7 +106,7 @@ def _column_edges(table: Sequence[Row]) -> tuple[list[float], list[float]]:
         rights.insert(0, rights[0] - widest - _GAP)
     columns = range(len(table[0].labels))
     widths = [max(_width(row, row.labels[at : at + 1]) for row in table) for at in columns]
-    room, cap = rights[0] - lefts[0] - _NARROWEST_PLOT - len(widths) * _GAP, _WIDEST_LABEL
+    room, cap = rights[0] - lefts[0] - _NARROWEST_PLOT - len(widths) * _GAP, WIDEST_LABEL
     while cap > 1 and np.minimum(widths, cap).sum() > room:
         cap -= 0.05
     for width in widths:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
 
 from hpc_assets.report.figures.colours import BLUE, INK, MUTED, RED
-from hpc_assets.report.figures.forest import Row, forest
-from hpc_assets.report.figures.listing import KINDS, by_model, drawing, endpoint_name, model_name
+from hpc_assets.report.figures.forest import WIDEST_LABEL, Row, forest
+from hpc_assets.report.figures.listing import (
+    KINDS,
+    by_model,
+    drawing,
+    endpoint_name,
+    hpc_name,
+    model_name,
+)
 from hpc_assets.report.figures.numbers import count, counted, number, p_value, with_interval
 from hpc_assets.report.figures.sheet import Heading, Sheet, dot
 from hpc_assets.report.results import Drawing, Results
@@ -96,7 +103,7 @@ def interaction_drawings(results: Results) -> Iterator[Drawing]:
         arms, last = model.removeprefix("hpc:"), shown.row(-1, named=True)
         yield drawing(
             results,
-            partial(draw_interactions, shown.select(_TESTS)),
+            partial(draw_interactions, shown.select(_TESTS), results.labels),
             name=f"arm_interactions_{cohort}_{model}",
             title=f"Interaction with the arm in {cohort}: {arms}",
             subtitle=f"{endpoint_name(results)}, {counted(last['n_patients'], 'patient')}, "
@@ -108,11 +115,13 @@ def interaction_drawings(results: Results) -> Iterator[Drawing]:
         )
 
 
-def draw_interactions(tests: pl.DataFrame, *, heading: Heading) -> Figure:
+def draw_interactions(
+    tests: pl.DataFrame, labels: Mapping[int, str], *, heading: Heading
+) -> Figure:
     sheet = Sheet(heading)
     rows = [
         Row(
-            ("Risk score" if hpc is None else f"HPC {hpc}",),
+            ("Risk score" if hpc is None else hpc_name(hpc, labels, WIDEST_LABEL),),
             (number(arm), number(other), with_interval(ratio, low, high), p_value(p), p_value(q)),
             ratio,
             low,

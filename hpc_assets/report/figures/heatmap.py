@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -34,6 +34,7 @@ def draw_heatmap(
     scale: str,
     marks: Sequence[str],
     directions: pl.DataFrame,
+    names: Mapping[int, str],
     *,
     heading: Heading,
 ) -> Figure:
@@ -87,7 +88,7 @@ def draw_heatmap(
         middle = sheet.y + (at + 0.5) * down
         sheet.text(left + width + 0.06, middle, feature, size=SMALL, room=_WIDEST_LABEL)
     sheet.y += height
-    number_columns(sheet, left, width, hpcs, title="HPC")
+    number_columns(sheet, left, width, hpcs, title="HPC", names=names)
     return sheet.finish()
 
 

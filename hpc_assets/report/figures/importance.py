@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from hpc_assets.report.figures.colours import BAND, DIRECTIONS, GREY, MUTED
-from hpc_assets.report.figures.fonts import SMALL
-from hpc_assets.report.figures.listing import by_model, drawing, model_name
+from hpc_assets.report.figures.fonts import SMALL, width_of
+from hpc_assets.report.figures.listing import by_model, drawing, hpc_name, model_name
 from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.figures.scales import colour_bar
 from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Floats, Heading, Sheet, dot
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ROW = 0.28
-_SWARM_LEFT, _SWARM_WIDTH, _BARS_LEFT, _BARS_WIDTH = 1.0, 6.2, 7.6, 3.1
+_SWARM_LEFT, _SWARM_RIGHT, _BARS_LEFT, _BARS_WIDTH = 1.0, 7.2, 7.6, 3.1
+_WIDEST_NAME = 2.9
 _BINS = 120
 _EFFECTS = {"adverse": "raises", "favourable": "lowers"}
 
@@ -43,9 +44,10 @@ def shap_drawings(results: Results) -> Iterator[Drawing]:
         )
         patients = counted(values.select("cohort", "patient_id").n_unique(), noun)
         place = "this study" if is_bundled else cohort
+        dots = values.sort("hpc", "patient_id").select("hpc", "clr", "shap")
         yield drawing(
             results,
-            partial(draw_shap, values.sort("hpc", "patient_id").select("hpc", "clr", "shap"), top),
+            partial(draw_shap, dots, top, results.labels),
             name=f"shap_{cohort}_{model}",
             title=f"HPCs behind the risk score in {place}: {model_name(model)}",
             subtitle=f"The top {counted(len(top), 'HPC')} by mean absolute SHAP value; {patients}",
@@ -56,20 +58,23 @@ def shap_drawings(results: Results) -> Iterator[Drawing]:
         )
 
 
-def draw_shap(values: pl.DataFrame, top: pl.DataFrame, *, heading: Heading) -> Figure:
+def draw_shap(
+    values: pl.DataFrame, top: pl.DataFrame, labels: Mapping[int, str], *, heading: Heading
+) -> Figure:
     from matplotlib.colors import LinearSegmentedColormap
 
-    sheet = Sheet(heading)
+    sheet, names = Sheet(heading), [hpc_name(hpc, labels, _WIDEST_NAME) for hpc in top["hpc"]]
+    left = max(LEFT + max(map(width_of, names)) + 0.15, _SWARM_LEFT)
     # Not red and blue, which mean adverse and favourable in the bars.
     shades = LinearSegmentedColormap.from_list("clr", ["#e8b923", "#21918c", "#440154"])
-    middle = _SWARM_LEFT + _SWARM_WIDTH / 2
+    middle = (left + _SWARM_RIGHT) / 2
     colour_bar(sheet, middle - 0.8, sheet.y, shades, "Amount of the HPC", ["low", "high"])
     for down, (direction, verb) in zip((0.14, 0.36), _EFFECTS.items(), strict=True):
         sheet.plot(_BARS_LEFT + 0.06, sheet.y + down, dot(DIRECTIONS[direction], "s", size=7))
         sheet.text(_BARS_LEFT + 0.2, sheet.y + down, f"{direction.title()}: more {verb} the risk")
     sheet.y += 0.58
     height = len(top) * _ROW
-    swarm = sheet.axes(_SWARM_LEFT, _SWARM_WIDTH, height)
+    swarm = sheet.axes(left, _SWARM_RIGHT - left, height)
     bars = sheet.axes(_BARS_LEFT, _BARS_WIDTH, height)
     x, y, shade = _swarm(values, top["hpc"].to_list())
     swarm.axvline(0, color=MUTED, lw=0.7, zorder=0)
@@ -84,8 +89,8 @@ def draw_shap(values: pl.DataFrame, top: pl.DataFrame, *, heading: Heading) -> F
         axes.set(ylim=(len(top) - 0.5, -0.5), yticks=[], xlabel=label)
         axes.spines["left"].set_visible(False)
     ends = sheet.place_of(bars, np.c_[sizes, range(len(top))])
-    for at, (hpc, (end, row)) in enumerate(zip(top["hpc"], ends, strict=True)):
-        sheet.text(LEFT + 0.06, row, f"HPC {hpc}")
+    for at, (name, (end, row)) in enumerate(zip(names, ends, strict=True)):
+        sheet.text(LEFT + 0.06, row, name)
         sheet.text(end + 0.05, row, f"{sizes[at]:#.2g}", size=SMALL, colour=MUTED)
         if at % 2:
             sheet.box(LEFT, row - _ROW / 2, RIGHT - LEFT, _ROW, BAND)

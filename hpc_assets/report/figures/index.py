@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from hpc_assets.report.figures import (
     artefacts,
@@ -18,6 +18,8 @@ from hpc_assets.report.figures import (
     importance,
     kaplan_meier,
     maps,
+    odd_one_out,
+    paga,
     robustness,
     selection,
     training,
@@ -35,8 +37,11 @@ _IN_REPORT: dict[str, _Lister] = {
     "artefacts": artefacts.artefact_drawings,
     "model_selection": selection.selection_drawings,
     "umap": maps.umap_drawings,
-    "paga": maps.paga_drawings,
+    "paga": paga.paga_drawings,
     "hpc_gallery": gallery.gallery_drawings,
+    "hpc_review": lambda results: chain(
+        odd_one_out.success_drawings(results), odd_one_out.confusion_drawings(results)
+    ),
     "hpc_stability": robustness.stability_drawings,
     "hpc_ownership": robustness.ownership_drawings,
     "slide_drift": drift.drift_drawings,
@@ -52,7 +57,17 @@ _IN_REPORT: dict[str, _Lister] = {
     **SUBTYPE_DRAWINGS,
 }
 
+
+def _review_drawings(results: Results) -> Iterator[Drawing]:
+    """Without pies, the map would only repeat that of `paga`."""
+    results = results.with_labels()
+    if results.labels:
+        yield from paga.paga_drawings(results)
+    yield from _IN_REPORT["hpc_review"](results)
+
+
 _IN_UI: dict[str, _Lister] = _IN_REPORT | {
+    "hpc_review": _review_drawings,
     "resolution_scores": selection.resolution_drawings,
     "baseline_models": fits.baseline_drawings,
     "arm_models": fits.arm_drawings,
@@ -66,6 +81,7 @@ _IN_UI: dict[str, _Lister] = _IN_REPORT | {
 def all_drawings(results: Results) -> list[tuple[str, Drawing]]:
     """The report's figures in order, each with the name of its asset."""
     taken: set[str] = set()
+    results = results.with_labels()
     return [
         (asset, _uniquely_named(drawing, taken))
         for asset, drawings in _IN_REPORT.items()

@@ -1,17 +1,18 @@
 """Labels that do not cover one another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hpc_assets.report.figures.colours import GREY, INK
-from hpc_assets.report.figures.fonts import SMALL, width_of
+from hpc_assets.report.figures.fonts import SMALL, shortened, width_of
 from hpc_assets.report.figures.sheet import Floats, Sheet
 
 _LINE = 0.105
 """Inches that a line of the smallest digits needs."""
+_LEAST_PITCH, _LONGEST_NAME = 0.125, 1.9
 
 
 def free_places(
@@ -63,8 +64,12 @@ def number_columns(
     numbers: Sequence[int],
     above: bool = False,
     title: str = "",
+    names: Mapping[int, str] | None = None,
 ) -> None:
-    """Numbers equal columns at `sheet.y`, turned and then staggered as they narrow."""
+    """Numbers equal columns at `sheet.y`, turned and then staggered as they narrow.
+
+    Their `names` hang below, if the columns are wide enough.
+    """
     pitch, longest = width / len(numbers), width_of(str(max(numbers)), SMALL)
     upright = pitch < longest + 0.03
     tiers = ceil(_LINE * 0.9 / pitch) if upright else 1
@@ -78,6 +83,19 @@ def number_columns(
         sheet.text(x, y, str(number), size=SMALL - 0.5 * upright, ha="center", upright=upright)
     sheet.lines(stems, GREY, 0.5)
     sheet.y += tiers * step + 0.03
+    if names and pitch >= _LEAST_PITCH:
+        _name_columns(sheet, left, pitch, [names.get(number, "") for number in numbers])
     if title:
         sheet.text(left + width / 2, sheet.y + 0.12, title, ha="center")
         sheet.y += 0.22
+
+
+def _name_columns(sheet: Sheet, left: float, pitch: float, names: Sequence[str]) -> None:
+    names = [shortened(name, _LONGEST_NAME, SMALL, at_end=True) for name in names]
+    for at, name in enumerate(names):
+        if name:
+            middle = sheet.y + 0.03 + width_of(name, SMALL) / 2
+            sheet.text(
+                left + (at + 0.5) * pitch, middle, name, size=SMALL, ha="center", upright=True
+            )
+    sheet.y += max(width_of(name, SMALL) for name in names) + 0.06

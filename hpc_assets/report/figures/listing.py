@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
 
+from hpc_assets.report.figures.fonts import NORMAL, shortened
 from hpc_assets.report.figures.sheet import Heading
 from hpc_assets.report.results import Drawing, Results
 
@@ -46,6 +47,14 @@ def drawing(
     # Names hold users' cohorts and arms, which may hold anything.
     stem = re.sub(r"[\W_]+", "_", name.lower())[:60]
     return Drawing(stem, title, caption, partial(draw, heading=heading))
+
+
+def hpc_name(
+    hpc: int, labels: Mapping[int, str], room: float, size: float = NORMAL, bold: bool = False
+) -> str:
+    """With as much of its label as fits in `room` inches."""
+    name = f"HPC {hpc}: {labels[hpc]}" if hpc in labels else f"HPC {hpc}"
+    return shortened(name, room, size, bold, at_end=True)
 
 
 def model_name(model: str) -> str:

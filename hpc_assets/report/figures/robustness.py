@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -33,7 +33,7 @@ def stability_drawings(results: Results) -> Iterator[Drawing]:
         means = matches.group_by("hpc").agg(pl.col("jaccard").mean())["jaccard"]
         yield drawing(
             results,
-            partial(draw_stability, matches.select("hpc", "jaccard")),
+            partial(draw_stability, matches.select("hpc", "jaccard"), results.labels),
             name="hpc_stability",
             title="Stability of the HPCs across folds",
             subtitle=f"Mean Jaccard index of {STABLE_ABOVE} or less: "
@@ -45,7 +45,7 @@ def stability_drawings(results: Results) -> Iterator[Drawing]:
         )
 
 
-def draw_stability(matches: pl.DataFrame, *, heading: Heading) -> Figure:
+def draw_stability(matches: pl.DataFrame, labels: Mapping[int, str], *, heading: Heading) -> Figure:
     sheet = Sheet(heading)
     fold, stable, unstable = dot(GREY, size=2.5), dot(BLUE, size=5), dot(RED, "v", size=5)
     sheet.key([("One fold", fold), ("Mean", stable), (f"Mean {STABLE_ABOVE} or less", unstable)])
@@ -64,7 +64,7 @@ def draw_stability(matches: pl.DataFrame, *, heading: Heading) -> Figure:
     axes.set(xlim=(-0.5, len(hpcs) - 0.5), ylim=(0, 1.03), xticks=[], ylabel="Jaccard index")
     axes.set_yticks(np.linspace(0, 1, 5))
     sheet.y += 2.9
-    number_columns(sheet, left, width, hpcs["hpc"].to_list(), title="HPC")
+    number_columns(sheet, left, width, hpcs["hpc"].to_list(), title="HPC", names=labels)
     return sheet.finish()
 
 

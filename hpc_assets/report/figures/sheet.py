@@ -24,6 +24,7 @@ LEFT = 0.2
 RIGHT = WIDTH - LEFT
 BELOW_AXES = 0.55
 """Room for tick labels and an axis label."""
+_KEY_TITLE = 1.2
 
 Floats = NDArray[np.float64]
 Style = Mapping[str, Any]
@@ -136,13 +137,16 @@ class Sheet:
             self.y = top + height + BELOW_AXES
         return panels
 
-    def key(self, entries: Sequence[tuple[str, Style]]) -> None:
+    def key(self, entries: Sequence[tuple[str, Style]], title: str = "") -> None:
         """A legend across the sheet, on as many lines as it needs."""
-        x, self.y = LEFT, self.y + 0.12
+        start, self.y = LEFT + (_KEY_TITLE if title else 0), self.y + 0.12
+        if title:
+            self.text(LEFT, self.y, title, bold=True, room=_KEY_TITLE)
+        x = start
         for label, style in entries:
             width = min(width_of(label), 5)
             if x + 0.36 + width > RIGHT:
-                x, self.y = LEFT, self.y + 0.22
+                x, self.y = start, self.y + 0.22
             self.plot([x, x + 0.14, x + 0.28], [self.y] * 3, {**style, "markevery": [1]})
             self.text(x + 0.36, self.y, label, room=width)
             x += width + 0.6

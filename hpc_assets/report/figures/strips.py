@@ -11,6 +11,7 @@ from hpc_assets.report.figures.sheet import LEFT, RIGHT, Sheet
 from hpc_assets.report.results import TileSource
 
 TILES_PER_STRIP = 4
+TAB_ROOM, TAB_SIZE = 2.45, SMALL + 0.5
 _COLUMNS = 4
 # In the pixels of one mosaic, which draws far faster than an image for each tile.
 _SIDE, _SEAM, _TAB, _GUTTER, _ABOVE = 92, 2, 26, 22, 8
@@ -45,7 +46,7 @@ def draw_strips(
         x, y = corners[strip]
         mosaic[y : y + _TAB - _SEAM, x : x + _ACROSS - _GUTTER] = list(bytes.fromhex(colour[1:]))
         place = (LEFT + x * scale + 0.05, sheet.y + (y + _TAB / 2) * scale)
-        sheet.text(*place, label, size=SMALL + 0.5, colour=ink_on(colour), bold=True, room=2.45)
+        sheet.text(*place, label, size=TAB_SIZE, colour=ink_on(colour), bold=True, room=TAB_ROOM)
     axes = sheet.axes(LEFT, RIGHT - LEFT, shape[0] * scale, bare=True)
     axes.imshow(mosaic, aspect="auto", interpolation="none")
     sheet.y += shape[0] * scale

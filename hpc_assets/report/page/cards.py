@@ -9,6 +9,7 @@ from hpc_assets.report.page.biology import ranked_correlations, ranked_gene_sets
 from hpc_assets.report.page.frames import Row, by_cohort, cohort_names, reported_hpcs, rows_by
 from hpc_assets.report.page.mosaics import COLUMNS
 from hpc_assets.report.results import Results
+from hpc_assets.report.super_clusters import super_clusters
 
 _MOST_OTHER_COHORTS = 3
 _MOST_ASSOCIATIONS = 3
@@ -18,7 +19,7 @@ _MOST_ASSOCIATIONS = 3
 class Card:
     hpc: int
     share: float
-    super_cluster: int | None
+    super_cluster: str | None
     galleries: dict[str, pl.DataFrame]
     """By cohort. One is empty if the cohort has tiles, but none in this HPC."""
     jaccard: float | None
@@ -38,7 +39,7 @@ class Card:
 
 def hpc_cards(results: Results) -> dict[int, Card]:
     read, study, galleries = results.read, results.study, _shown_tiles(results)
-    groups = dict(read("super_clusters")["hpc", "super_cluster"].rows())
+    groups = {hpc: group.name for group in super_clusters(results) for hpc in group.hpcs}
     jaccards = dict(read("hpc_stability").group_by("hpc").agg(pl.mean("jaccard")).rows())
     sources = rows_by(read("hpc_ownership").sort("source_kind", descending=True), "hpc")
     importance = rows_by(by_cohort(study, read("hpc_importance"), "model"), "hpc")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hpc_assets.report.figures.colours import hpc_colour, super_cluster_name
+from hpc_assets.report.figures.colours import hpc_colour
 from hpc_assets.report.figures.robustness import STABLE_ABOVE
 from hpc_assets.report.figures.subtypes.index import DRAWINGS as SUBTYPE_DRAWINGS
 from hpc_assets.report.page import formats, images, mosaics
@@ -19,16 +19,18 @@ from hpc_assets.report.page.drift import drift_checks
 from hpc_assets.report.page.flow import study_flow
 from hpc_assets.report.page.methods import values_used
 from hpc_assets.report.page.notes import checks
+from hpc_assets.report.page.review import hpc_review
 from hpc_assets.report.page.subtype_accuracy import subtype_accuracy
 from hpc_assets.report.page.subtype_association import subtype_association
 from hpc_assets.report.page.subtype_models import subtype_models
 from hpc_assets.report.page.subtype_picture import subtype_picture
 from hpc_assets.report.page.survival import survival_tables
 from hpc_assets.report.results import Drawing, Results
+from hpc_assets.report.super_clusters import super_clusters
 
 PLACED_ASSETS = (
     *("patient_flow", "encoder", "artefacts", "model_selection", "umap", "paga", "hpc_gallery"),
-    *("hpc_stability", "hpc_ownership", "slide_drift", "evaluation", "kaplan_meier"),
+    *("hpc_review", "hpc_stability", "hpc_ownership", "slide_drift", "evaluation", "kaplan_meier"),
     *("hazard_ratios", "time_auc", "calibration", "arm_interactions", "shap_values"),
     *("immune_correlations", "gsea_results"),
     *SUBTYPE_DRAWINGS,
@@ -45,7 +47,7 @@ class _Figure(NamedTuple):
 
 def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]) -> str:
     """`pictures` has each figure's asset, drawing and PNG, in the order of their numbers."""
-    template = _environment().get_template("report.html")
+    template, results = _environment().get_template("report.html"), results.with_labels()
     return template.render(
         study=results.study,
         rows=lambda table: results.read(table).to_dicts(),
@@ -63,6 +65,9 @@ def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]
         subtype_association=subtype_association(results),
         subtype_picture=subtype_picture(results),
         cards=hpc_cards(results),
+        labels=results.labels,
+        super_clusters=super_clusters(results),
+        review=hpc_review(results),
         checks=checks(results),
         absent=absences(results),
         stable_above=STABLE_ABOVE,
@@ -79,7 +84,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    filters = (*formats.FILTERS, images.jpeg_uri, images.figure_uri, hpc_colour, super_cluster_name)
+    filters = (*formats.FILTERS, images.jpeg_uri, images.figure_uri, hpc_colour)
     environment.filters |= {each.__name__: each for each in filters}
     return environment
 

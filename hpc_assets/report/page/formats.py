@@ -68,6 +68,10 @@ def ratio_to(low: float | None, high: float | None) -> str:
     return _interval(low, high, ratio)
 
 
+def percent_to(low: float | None, high: float | None) -> str:
+    return _interval(low, high, percent)
+
+
 def listed(items: Iterable[object]) -> str:
     *first, last = [*map(str, items)] or [""]
     return f"{', '.join(first)} and {last}" if first else last
@@ -94,5 +98,5 @@ def _interval(low: float | None, high: float | None, style: Callable[[float], st
 
 FILTERS: tuple[Callable[..., Any], ...] = (
     *(count, counted, fixed, signed, plain, ratio, percent, p_value),
-    *(index_to, signed_to, ratio_to, listed, model_name, prose),
+    *(index_to, signed_to, ratio_to, percent_to, listed, model_name, prose),
 )

@@ -43,7 +43,9 @@ def makeup_drawings(results: Results) -> Iterator[Drawing]:
         marks = [f"At least {_MARKED_SHARE:.0%} of the subtype"]
         yield drawing(
             results,
-            partial(draw_heatmap, cells, "Enrichment (log2)", marks, pl.DataFrame()),
+            partial(
+                draw_heatmap, cells, "Enrichment (log2)", marks, pl.DataFrame(), results.labels
+            ),
             name=f"subtype_hpcs_{cohort}",
             title=f"The HPCs of each subtype in {cohort}",
             subtitle=f"{counted(rows['hpc'].n_unique(), 'HPC')}, over "

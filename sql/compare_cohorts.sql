@@ -11,7 +11,9 @@ SELECT
     other.n AS n_patients,
     other.fraction AS mean_fraction,
     discovery.fraction AS discovery_fraction,
-    (other.clr - discovery.clr) / nullif(sqrt((other.variance + discovery.variance) / 2), 0) AS shift_sd
+    (other.clr - discovery.clr) / nullif(sqrt((other.variance + discovery.variance) / 2), 0) AS shift_sd,
+    label
 FROM means other JOIN means discovery USING (hpc)
+LEFT JOIN (SELECT hpc, label FROM final.hpc_labels) USING (hpc)
 WHERE discovery.is_discovery AND NOT other.is_discovery
 ORDER BY other.cohort, abs(shift_sd) DESC, hpc

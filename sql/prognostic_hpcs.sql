@@ -5,6 +5,8 @@ SELECT
     (
         SELECT string_agg(source_kind || ' ' || source, ', ' ORDER BY source_kind)
         FROM final.hpc_ownership o WHERE o.hpc = i.hpc AND is_owned
-    ) AS owned_by
+    ) AS owned_by,
+    label
 FROM final.hpc_importance i JOIN final.super_clusters USING (hpc)
+LEFT JOIN (SELECT hpc, label FROM final.hpc_labels) USING (hpc)
 ORDER BY model, cohort, rank

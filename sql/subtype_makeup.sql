@@ -1,5 +1,8 @@
 -- The HPCs that make up each subtype, the largest first.
-SELECT cohort, subtype, hpc, share_of_subtype, share_of_hpc, enrichment, amount AS tiles, n_slides
+SELECT
+    cohort, subtype, hpc, share_of_subtype, share_of_hpc, enrichment, amount AS tiles, n_slides,
+    label
 FROM final.subtype_hpcs
+LEFT JOIN (SELECT hpc, label FROM final.hpc_labels) USING (hpc)
 WHERE amount > 0
 ORDER BY cohort, subtype, share_of_subtype DESC, hpc

@@ -3,6 +3,8 @@ SELECT
     hpc,
     beta,
     exp(beta) AS hazard_ratio_per_sd,
-    n_tiles / sum(n_tiles) OVER () AS share_of_tiles
+    n_tiles / sum(n_tiles) OVER () AS share_of_tiles,
+    label
 FROM final.cox_model JOIN final.atlas USING (hpc)
+LEFT JOIN (SELECT hpc, label FROM final.hpc_labels) USING (hpc)
 ORDER BY abs(beta) DESC, hpc

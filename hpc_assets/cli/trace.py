@@ -69,7 +69,8 @@ def _by_slide_and_hpc(tiles: list[Row]) -> list[Row]:
         clearest = max(members, key=lambda tile: tile["vote_share"] or 0)
         example = {name: clearest[name] for name in ("tile_id", "x", "y", "size")}
         group = {"slide_id": slide_id, "hpc": hpc, "is_artefact": is_artefact}
-        counts.append(group | {"n_tiles": len(members), "example": example})
+        group |= {"n_tiles": len(members), "example": example, "label": clearest["label"]}
+        counts.append(group)
     return counts
 
 

@@ -33,6 +33,10 @@ def print_patient(trace: Row, assets: Sequence[str]) -> None:
 
 
 def _table(title: str, rows: Iterable[Row], *names: str) -> None:
+    """Where any row is of a described HPC, the labels come last."""
+    rows = list(rows)
+    if any(row.get("label") for row in rows):
+        names = (*names, "label")
     if cells := [[row[name] for name in names] for row in rows]:
         print(f"\n{title}")
         write_table(names, cells)

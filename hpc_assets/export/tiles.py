@@ -5,6 +5,8 @@ from typing import Any
 
 import polars as pl
 
+from hpc_assets.assessment.answers import Description
+from hpc_assets.assessment.pooling import by_hpc, pool
 from hpc_assets.errors import StudyError
 from hpc_assets.export.destination import atomic_path, megabytes, require_suffix
 from hpc_assets.export.h5ad import Block, write_h5ad
@@ -16,6 +18,7 @@ from hpc_assets.lake.store import Lake, read_files
 from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS
 from hpc_assets.pipeline.hpcs.maps import SUPER_CLUSTERS
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
+from hpc_assets.pipeline.reviews.journal import read_log
 from hpc_assets.progress import progress
 from hpc_assets.report.figures.colours import hpc_colour, super_cluster_colour, super_cluster_name
 
@@ -56,13 +59,19 @@ class _LabelledTiles:
         self._group_of = {
             h: super_cluster_name(g) for h, g in groups["hpc", "super_cluster"].rows()
         }
+        atlas = served.stored(ATLAS)
+        assert atlas
+        self._clustering = name_clustering(atlas.key, self._resolution)
+        # From the journal, as the catalog has them: a label waits for no run.
+        described = by_hpc(read_log(served.lake.root).of(Description, self._clustering))
+        self._label_of = {hpc: pool(each).label for (_, hpc), each in described.items()}
+        self._label_type = _enum(sorted(set(self._label_of.values())))
 
     def description(self) -> dict[str, Any]:
-        served, atlas = self._served, self._served.stored(ATLAS)
-        assert atlas
+        served = self._served
         facts = {
             "release": served.release or "",
-            "clustering": name_clustering(atlas.key, self._resolution),
+            "clustering": self._clustering,
             "resolution": self._resolution,
             "encoder": served.encoder,
             "synthetic": served.study.synthetic,
@@ -82,9 +91,11 @@ class _LabelledTiles:
             for resolution in self._hpcs
         }
         hpc, vote_share = by_resolution.pop(self._resolution)["hpc", "vote_share"]
+        label = hpc.replace_strict(self._label_of, default=None, return_dtype=pl.String)
         columns: dict[str, pl.Expr | pl.Series] = {
             "mpp": pl.lit(slide.mpp, pl.Float64),
             "hpc": hpc.cast(pl.String).cast(self._types[self._resolution]),
+            "hpc_label": label.cast(self._label_type),
             "vote_share": vote_share,
             "is_artefact": hpc.is_null(),
         }

@@ -28,6 +28,7 @@ def test_every_tile_is_as_the_catalog_has_it(export, finished_study, tmp_path):
     data, tiles = anndata.read_h5ad(out), finished_study.frame(TILES)
     assert np.array_equal(data.X, np.stack(tiles.embedding))
     assert tiles.is_artefact.any()
+    assert data.obs.hpc_label.isna().all()
     for name in set(tiles) - {"embedding", "background", "blur", "pen"}:
         assert values(data.obs[name]) == values(tiles[name]), name
     assert np.array_equal(data.obsm["spatial"], tiles[["x", "y"]] + tiles[["size"]].to_numpy() / 2)

@@ -39,3 +39,8 @@ def pool(described: Sequence[Description]) -> Pooled:
         n_assessors=len(own),
         shares=shares,
     )
+
+
+def labels_of(entries: Sequence[Entry[Description]]) -> dict[int, str]:
+    """By HPC, for the entries of one clustering."""
+    return {hpc: pool(described).label for (_, hpc), described in by_hpc(entries).items()}

@@ -17,6 +17,7 @@ def success_rates(guesses: pl.DataFrame) -> pl.DataFrame:
     both = pl.concat([guesses, guesses.with_columns(hpc=pl.lit(None, guesses["hpc"].dtype))])
     rates = both.group_by(*SITTING, "hpc").agg(
         n_questions=pl.len(),
+        n_blind=pl.sum("is_blind"),
         n_right=pl.sum("is_right"),
         success_rate=pl.mean("is_right"),
         median_seconds=pl.median("seconds"),

@@ -194,9 +194,13 @@ def main() -> None:
 
 def _is_from_full_disk(error: BaseException | None) -> bool:
     """SQLite and Polars have errors of their own for it, and Dagster wraps those."""
-    if error is None:
-        return False
-    is_named = any(text in str(error) for text in ("disk is full", "No space left on device"))
-    # This is what SQLite says when it has no room for its log's index.
-    is_named |= getattr(error, "sqlite_errorname", None) == "SQLITE_IOERR_SHMSIZE"
-    return is_named or _is_from_full_disk(error.__cause__ or error.__context__)
+    chain: list[BaseException] = []
+    while error and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return any(
+        any(text in str(each) for text in ("disk is full", "No space left on device"))
+        # This is what SQLite says when it has no room for its log's index.
+        or getattr(each, "sqlite_errorname", None) == "SQLITE_IOERR_SHMSIZE"
+        for each in chain
+    )

@@ -16,7 +16,7 @@ from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.subtypes.outlines import OUTLINES
 from hpc_assets.preflight.events import with_slides
 from hpc_assets.preflight.findings import Findings
-from hpc_assets.preflight.fits import Fits, reach_networks
+from hpc_assets.preflight.fits import Fits, match_features, reach_networks
 from hpc_assets.preflight.survey import survey
 from hpc_assets.study.model import Study
 
@@ -28,6 +28,7 @@ def check_inputs(lake: Lake, graph: Graph, with_estimates: bool = False) -> None
     """The problems come first, so that a long list does not push the summary off the screen."""
     study, found, fits = graph.study, survey(lake, graph), Fits(lake, graph)
     reach_networks(graph, fits, found)
+    match_features(lake, graph, fits, found)
     usable = found.rows(SLIDES).filter(pl.col("patient_id").is_not_null(), status="pending")
     subtypes = SubtypeInputs(study, usable, found.rows(SUBTYPE_LABELS), found.rows(OUTLINES))
     found.report("subtypes_can_be_learnt", subtypes.problems())

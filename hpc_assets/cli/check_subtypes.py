@@ -38,6 +38,9 @@ class SubtypeInputs:
         discovery, least = self.study.discovery, self.study.subtyping.min_patients
         if discovery not in self.labels["cohort"]:
             return
+        if self.study.rests_on_features:
+            yield Problem(discovery, "Subtypes are learnt from slides, and it has feature files.")
+            return
         without = self.outlines.filter(pl.col("outline").is_null())
         slides = self.slides.join(without, on=("cohort", "slide_id"), how="anti")
         labelled = self.labels.filter(cohort=discovery).join(slides, on=_PATIENT, how="semi")

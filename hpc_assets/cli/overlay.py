@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from hpc_assets.errors import StudyError
+from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.spelling import listed
 from hpc_assets.lake.catalog import ensure_served, published
@@ -91,8 +92,10 @@ def _find(served: _Served, slide_id: str, cohort: str | None) -> dict[str, Any]:
             f"There is a slide '{slide_id}' in {listed(sorted(found['cohort']))}. Choose one "
             "with --cohort."
         )
-    if reasons := known.filter(is_named)["reason"].to_list():
-        reason = reasons[0] or "Run `hpc run`; if you have, `hpc sql 'FROM problems'` says why."
+    for path, reason in known.filter(is_named)["path", "reason"].rows():
+        if Path(path).suffix.lower() in FEATURE_SUFFIXES:
+            reason = "That takes its slide, and the cohort has feature files."
+        reason = reason or "Run `hpc run`; if you have, `hpc sql 'FROM problems'` says why."
         raise StudyError(f"Slide '{slide_id}' has no subtype call. {reason}")
     raise StudyError(
         f"{'The lake' if cohort is None else cohort} has no slide '{slide_id}'."

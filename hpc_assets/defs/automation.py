@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from hpc_assets.defs.instance import fail_dead_runs, live_runs
 from hpc_assets.errors import StudyError
-from hpc_assets.pipeline.arrivals import PATIENCE_SECONDS, look
+from hpc_assets.pipeline.arrivals import PATIENCE_SECONDS, last_answer_if_paused, look
 from hpc_assets.pipeline.opening import NoReleaseError, open_study
 from hpc_assets.study.model import Study
 
@@ -23,6 +23,8 @@ class _Cursor(BaseModel):
     """The files' fingerprint at the last tick."""
     applied: str = ""
     """Their fingerprint when a run was last asked for."""
+    last_answer: int = 0
+    """The reviews' last answer then."""
     waiting_since: float | None = None
 
 
@@ -75,7 +77,9 @@ def _why_wait(instance: dg.DagsterInstance, path: Path, cursor: _Cursor) -> str 
     is_moving, cursor.seen = sighting.fingerprint != cursor.seen, sighting.fingerprint
     fail_dead_runs(instance, lake.root)
     _fail_stillborn_run(instance, lake.root, now)
-    if sighting.fingerprint == cursor.applied and not _is_retry_due(instance, now):
+    last_answer = last_answer_if_paused(graph.study) or cursor.last_answer
+    is_applied = (sighting.fingerprint, last_answer) == (cursor.applied, cursor.last_answer)
+    if is_applied and not _is_retry_due(instance, now):
         cursor.waiting_since = None
         return "No slide or table has changed."
     cursor.waiting_since = cursor.waiting_since or now
@@ -83,6 +87,7 @@ def _why_wait(instance: dg.DagsterInstance, path: Path, cursor: _Cursor) -> str 
         return f"Waiting for copies to finish: {', '.join(sighting.copying[:3]) or 'new files'}."
     if lake.has_live_run() or _last_run(instance, *_NOT_YET_RUNNING):
         return "Files have changed. Waiting for another run to end."
+    cursor.last_answer = last_answer
     # Slides that are still being copied are left out, so another run has to follow.
     cursor.applied, cursor.waiting_since = "" if sighting.copying else sighting.fingerprint, None
     return None

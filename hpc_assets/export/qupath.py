@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from hpc_assets.assessment.answers import Description
-from hpc_assets.assessment.pooling import by_hpc, pool
+from hpc_assets.assessment.pooling import labels_of
 from hpc_assets.errors import StudyError
 from hpc_assets.export.request import Request
 from hpc_assets.export.served import Served, Slide
@@ -85,8 +85,7 @@ def _reported(served: Served) -> _Hpcs:
     atlas, resolution = served.stored(ATLAS), float(served.read(CHOSEN_RESOLUTION).item())
     assert atlas
     clustering = name_clustering(atlas.key, resolution)
-    described = by_hpc(read_log(served.lake.root).of(Description, clustering))
-    labels = {hpc: pool(each).label for (_, hpc), each in described.items()}
+    labels = labels_of(read_log(served.lake.root).of(Description, clustering))
     return _Hpcs(clustering, resolution, labels, served.study.synthetic)
 
 
@@ -131,7 +130,7 @@ def _properties(hpcs: _Hpcs, hpc: int | None) -> dict[str, object]:
     name, colour = ("Artefact", ARTEFACT) if hpc is None else (f"HPC {hpc}", hpc_colour(hpc))
     return {
         "objectType": "annotation",
-        **({"name": hpcs.labels[hpc]} if hpc in hpcs.labels else {}),
+        **({"name": hpcs.labels[hpc]} if hpc is not None and hpc in hpcs.labels else {}),
         "classification": {"name": name, "color": list(bytes.fromhex(colour[1:]))},
         "isLocked": True,
         "metadata": {"clustering": hpcs.clustering, "synthetic": str(hpcs.is_synthetic).lower()},

@@ -6,9 +6,14 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from hpc_assets.errors import Problem
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.covariates import read_covariates
-from hpc_assets.inputs.date_columns import DATE_COLUMNS, maps_dates, with_date_names
+from hpc_assets.inputs.date_columns import (
+    DATE_COLUMNS,
+    is_meant_as_outcome,
+    maps_dates,
+    with_date_names,
+)
 from hpc_assets.inputs.dated_outcomes import Dated, read_dated
 from hpc_assets.inputs.gdc import with_gdc_columns_combined
 from hpc_assets.inputs.header import Columns
@@ -72,7 +77,7 @@ def read_clinical(
         table = cut_to_cancer_types(table, slide_patients)
     table = with_gdc_columns_combined(table)
     ids = table.ids("patient_id")
-    dated = read_dated(source, table, ids, time_columns(source, table)) if reads_dates else Dated()
+    table, dated = _with_dates(source, table, ids) if reads_dates else (table, Dated())
     titles = outcome_titles(source, table) | dated.titles
     further_values = read_covariates(table, ids, covariates, titles)
     outcomes, outcome_problems = read_outcomes(source, table, ids, further, dated.follow_up)
@@ -102,7 +107,17 @@ def _read(source: TableSource, columns: Columns) -> tuple[Table, bool]:
         table = read_table(source, with_dates if has_flag else columns)
         if time_columns(source, table):
             return table, False
-    return with_date_names(source, read_table(source, with_dates)), True
+    return read_table(source, with_dates), True
+
+
+def _with_dates(source: TableSource, table: Table, ids: list[str]) -> tuple[Table, Dated]:
+    try:
+        named = with_date_names(source, table)
+        return named, read_dated(source, named, ids, time_columns(source, named))
+    except StudyError as error:
+        if is_meant_as_outcome(source, table):
+            raise
+        return table, Dated(problems=[Problem(str(table.path), f"Its dates are not used. {error}")])
 
 
 def _ages(table: Table) -> list[float | None]:

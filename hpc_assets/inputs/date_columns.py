@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from hpc_assets.errors import StudyError
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.inputs.header import mapped_titles
 from hpc_assets.inputs.outcomes import time_columns
 from hpc_assets.inputs.spelling import folded, listed
@@ -39,7 +39,10 @@ _TITLES = {
     "recurrence": "relapsed?|recurred|(?:recurrence|relapse)_(?:status|event|y_n)",
     "progression": "progressed|progression_(?:status|event|y_n)",
 }
-_STATUS_TITLES = ("status", "outcome", "event")
+_STATUS_TITLES = (
+    *(f"{whose}status" for whose in ("", "patient_", "current_", "last_", "follow_up_", "life_")),
+    *("outcome", "event", "alive"),
+)
 DATE_COLUMNS = "|".join(
     (OWN_NAMES, *_TITLES.values(), *_STATUS_TITLES, f"(?:{'|'.join(USUAL_ENDPOINTS)})_date")
 )
@@ -79,7 +82,29 @@ def with_date_names(source: TableSource, table: Table) -> Table:
     if "end_date" in cells and len(events) == 1 and f"{events[0]}_end_date" not in cells:
         own = f"{events[0]}_end_date"
         cells[own], titles[own] = cells["end_date"], titles["end_date"]
-    return replace(table, cells=cells, titles=titles)
+    unread = [name for name in _STATUS_TITLES if name in cells and "os_event" not in cells]
+    problems = [_unread_status(table, name) for name in unread if DEATH in cells]
+    return replace(table, cells=cells, titles=titles, problems=table.problems + problems)
+
+
+def is_meant_as_outcome(source: TableSource, table: Table) -> bool:
+    """A cohort that is only scored may well have a few dates, which need give nothing."""
+
+    def has(*ours: str) -> bool:
+        return any(re.fullmatch(_TITLES[each], name) for each in ours for name in table.cells)
+
+    is_stated = maps_dates(source) or source.date_order is not None
+    in_our_names = any(re.fullmatch(r"\w+_(?:end|event)_date|start_date", n) for n in table.cells)
+    has_event = has(DEATH, "os_event", "recurrence_date", "progression_date")
+    return is_stated or in_our_names or (has_event and has(LAST_SEEN, "end_date"))
+
+
+def _unread_status(table: Table, name: str) -> Problem:
+    return Problem(
+        table.titles[name],
+        f"This column of {table.path} is not read, so everyone without a date of death counts as "
+        "alive. If some of those have died, add a column `os_event` of 1 and 0.",
+    )
 
 
 def dated_endpoints(source: TableSource, table: Table) -> list[str]:

@@ -63,6 +63,8 @@ def read_dated(
     days = {name: table.by_id(ids, name, column) for name, column in rows.items()}
     flags = {_FLAGS.get(name) for name in names} | {plan.flag for plan in plans.values()}
     events = {n: table.by_id(ids, n, read_events(table, n)) for n in table.cells if n in flags}
+    for name in {DEATH, *(plan.event or DEATH for plan in plans.values())} & days.keys():
+        days[name] = _unknown_days(table, ids, name, events) | days[name]
     follow_up: dict[str, dict[str, FollowUp]] = {endpoint: {} for endpoint in plans}
     for patient in set(ids):
         own = _Patient(
@@ -75,6 +77,18 @@ def read_dated(
     ages = list(map(_age, rows[BIRTH], rows[START])) if has_birth else None
     problems += date_problems + _age_problems(table, ids, ages) + _undated_deaths(table, plans)
     return Dated(follow_up, ages, frozenset(table.titles[n] for n in (*names, *events)), problems)
+
+
+def _unknown_days(
+    table: Table, ids: Sequence[str], name: str, events: dict[str, dict[str, bool]]
+) -> dict[str, Day]:
+    """`unknown` for the day of an event must not censor, unless a column says there was none."""
+    title, flags = table.titles[name], events.get(_FLAGS.get(name, name.removesuffix("_date")), {})
+    return {
+        patient: Unusable(f"'{title}' is unknown")
+        for patient, row in zip(ids, table.row_numbers, strict=True)
+        if (title, row) in table.unknown and patient not in flags
+    }
 
 
 def _plans(table: Table, endpoints: Sequence[str], timed: Collection[str]) -> dict[str, _Plan]:

@@ -142,13 +142,15 @@ def read_review_sheets(
 ) -> tuple[list[SheetRow], list[str]]:
     """The rows, and what was not read. Messages call the file `name`, as an upload needs."""
     rows: list[SheetRow] = []
-    notes, place = [], name
+    notes: list[str] = []
+    place = name
     try:
         sheets = sheets_of(path, "clustering")
         ours = [s for s, fits in sheets.items() if fits or s.title() in SHEETS.values()]
         others = (sheet for sheet in sheets if sheet not in (*ours, READ_ME))
         notes += (f"{name}: the sheet {quoted(s)} has no reviews, and is not read." for s in others)
-        for sheet in ours or [next(iter(sheets), None)]:
+        first: list[str | None] = [next(iter(sheets), None)]
+        for sheet in ours or first:
             place = name if sheet is None else f"{name}, sheet {quoted(sheet)}"
             table = read_table(TableSource(path=path, sheet=sheet), _COLUMNS, may_be_empty=True)
             columns = _tissue_columns(table, tissues, earlier_tissues)

@@ -28,6 +28,7 @@ MISSING = re.compile(
     | \#(n/a|div/0!|value!|ref!|name\?|num!|null!|spill!|calc!)""",
     re.IGNORECASE | re.VERBOSE,
 )
+_UNKNOWN = re.compile(r"\?+|\[?unknown\]?|missing|not known", re.IGNORECASE)
 _INVISIBLE = re.compile("[\0\u200b\u200e\u200f\u2060\ufeff]")
 
 
@@ -44,6 +45,8 @@ class Table:
     layout: Layout | None
     from_layout: frozenset[str]
     """Our columns that neither a mapping nor our own name gave."""
+    unknown: frozenset[tuple[str, int]] = frozenset()
+    """Title and row of the missing values that say so. They are more than an empty cell."""
 
     def column(self, name: str) -> list[str | None]:
         return self.cells.get(name) or [None] * len(self.row_numbers)
@@ -128,9 +131,10 @@ def _parsed(version: _Version, columns: Columns) -> Table:
         for number, row in kept.items()
         if not all(MISSING.fullmatch(row[position]) for position in positions.values())
     }
+    titles = {name: " ".join(header[position].split()) for name, position in positions.items()}
     return Table(
         path=source.path,
-        titles={name: " ".join(header[position].split()) for name, position in positions.items()},
+        titles=titles,
         cells={
             name: [row[position] or None for row in kept.values()]
             if position in verbatim
@@ -144,6 +148,12 @@ def _parsed(version: _Version, columns: Columns) -> Table:
         problems=problems,
         layout=layout,
         from_layout=frozenset(published) - {*mapped_titles(source), *map(plain_name, header)},
+        unknown=frozenset(
+            (titles[name], number)
+            for name, position in positions.items()
+            for number, row in kept.items()
+            if _UNKNOWN.fullmatch(row[position])
+        ),
     )
 
 

@@ -25,9 +25,10 @@ from hpc_assets.lake.withdrawals import Register
 from hpc_assets.progress import progress
 
 _KEY = "[0-9a-f]{32}"
-# In the order of deleting. Only a manifest tells that a per-slide file is superseded, so those go
+# In the order of deleting. Only a manifest tells that a slide's file is superseded, so those go
 # before it. It goes before the pixels, or else it could pass for whole after a kill.
 _KINDS = {
+    "thumbnails": r"thumbnails/[^/]+/(artefacts/)?[^/]+\.jpg",
     "per-slide tables": rf"tables/\w+/{_KEY}/{_KEY}\.parquet",
     "slide records": rf"(headers|outlines)/{_KEY}\.json",
     "manifests": rf"commits/\w+/{_KEY}/{_KEY}\.json|heads/[^/]+\.json|catalogs/\d+T\d+\.json",
@@ -35,7 +36,6 @@ _KINDS = {
     "tables": rf"tables/\w+/{_KEY}\.parquet",
     "models": rf"models/\w+/{_KEY}\.safetensors",
     "figures and outlines": rf"documents/{_KEY}\.\w+",
-    "thumbnails": r"thumbnails/[^/]+/(artefacts/)?[^/]+\.jpg",
     "half-written files": rf"(.+/)?\.{_KEY}\.partial",
     "checkpoints": rf"scratch/{_KEY}/.+",
 }
@@ -79,8 +79,11 @@ def survey(
     slide_files = _slide_file_names(needed, graph, erasing)
 
     def is_unused(kind: str, file: str, written_at: float) -> bool:
-        if file in superseded.files or kind in ("manifests", "thumbnails", "half-written files"):
+        if file in superseded.files or kind in ("manifests", "half-written files"):
             return True
+        if kind == "thumbnails":
+            # Their names are no keys, so only a manifest shows that one is ours.
+            return file in superseded.laid_out or file in needed.laid_out
         if kind == "slide records":
             record = read_record(lake.root / file, _SlideRecord) or _SlideRecord()
             if record.is_withdrawn or record.outline in needed.files:
@@ -118,8 +121,7 @@ def _names(lake: Lake, graph: Graph, since: float, dropped: Collection[str]) -> 
     current = [*heads.values(), *lake.held.values(), *published(lake).commits.values()]
     for commit in current:
         needed.add(commit, must_be_whole=True)
-        # The copies under steady names.
-        needed.files.update(*(stored.documents for stored in commit.tables.values()))
+    needed.files.update(needed.laid_out)
 
     history, catalogs = retention.read_history(lake), retention.recent_catalogs(lake, since)
     manifests = {*map(lake.manifest_path, current), *retention.recent_heads(history, since)}

@@ -33,6 +33,8 @@ class Names:
     root: Path
     files: set[str] = field(default_factory=set)
     """Relative to the lake."""
+    laid_out: set[str] = field(default_factory=set)
+    """The steady names of its documents' copies."""
     slides: set[tuple[str, str]] = field(default_factory=set)
     """Cohort and slide id."""
     contents: set[str] = field(default_factory=set)
@@ -49,6 +51,7 @@ class Names:
                     )
             self.files.update(stored.files.values(), stored.documents.values(), stored.named)
             self.files.update(filter(None, [stored.model]))
+            self.laid_out.update(stored.documents)
 
     def _add_rows(self, file: Path) -> None:
         rows = columns_of(file, (*NAMING_COLUMNS, "cohort", "slide_id", "sha256"))

@@ -37,6 +37,8 @@ class Withdrawal(BaseModel, frozen=True):
     contents: frozenset[str]
     trained: tuple[str, ...]
     """The releases that had been trained on them."""
+    has_ids_as_shown: bool = False
+    """False in records from before workbooks' ids kept the zeros that their format shows."""
 
 
 class Register(BaseModel, frozen=True):
@@ -47,7 +49,12 @@ class Register(BaseModel, frozen=True):
         if not self.entries:
             return None
         id_, exact = self._hash(person(patient_id)), self._hash(cohort, patient_id)
-        return next((e for e in self.entries if id_ in e.ids and exact not in e.namesakes), None)
+        unpadded = self._hash(re.sub(r"^0+(?=\d+$)", "", patient_id))
+        for entry in self.entries:
+            is_theirs = id_ in entry.ids or (unpadded in entry.ids and not entry.has_ids_as_shown)
+            if is_theirs and exact not in entry.namesakes:
+                return entry
+        return None
 
     def has_patient(self, cohort: str, patient_id: str | None) -> bool:
         return patient_id is not None and self.entry_of(cohort, patient_id) is not None
@@ -79,6 +86,7 @@ class Register(BaseModel, frozen=True):
             slide_ids=frozenset(self._hash(cohort, folded(id_)) for cohort, id_ in slides),
             contents=frozenset(self._hash(digest(sha256)) for sha256 in contents),
             trained=tuple(trained),
+            has_ids_as_shown=True,
         )
         return self.model_copy(update={"entries": (*self.entries, entry)})
 

@@ -18,6 +18,7 @@ from hpc_assets.study.model import Study
 
 PATIENCE_SECONDS = 3600
 """How long copying may put a run off."""
+_PAUSE_SECONDS = 600
 
 
 class Sighting(NamedTuple):
@@ -27,13 +28,14 @@ class Sighting(NamedTuple):
 
 def look(study: Study, study_file: Path) -> Sighting:
     """No file is opened. A slide folder that is missing or empty is an error."""
-    files = _sight([study_file, *_other_files(study), *_slides(study)], study)
-    if not (journal := Journal(study.lake).path).exists():
-        return files
-    # People may answer for hours, which must neither hold up new slides nor start run after run.
-    answers = _sight([journal], study)
-    pause = None if answers.copying else answers.fingerprint
-    return files._replace(fingerprint=digest(files.fingerprint, pause))
+    return _sight([study_file, *_other_files(study), *_slides(study)], study)
+
+
+def last_answer_if_paused(study: Study) -> int:
+    """0 while people are reviewing, which may go on for hours and must not start run after run."""
+    journal = Journal(study.lake)
+    has_paused = journal.path.exists() and is_settled(file_stamp(journal.path), _PAUSE_SECONDS)
+    return journal.last_id() if has_paused else 0
 
 
 def wait_for_copies(study: Study) -> None:

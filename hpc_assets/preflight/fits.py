@@ -3,13 +3,18 @@
 from pathlib import Path
 
 from hpc_assets.errors import Problem, StudyError
+from hpc_assets.inputs.feature_kind import refuse_unlike
 from hpc_assets.lake.build import Snapshot
 from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.plan import Verdict, plan_run
 from hpc_assets.lake.rehearsal import staged
+from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import Lake
+from hpc_assets.pipeline.images.model_file import read_description
 from hpc_assets.pipeline.images.pretrained import wanted_model
+from hpc_assets.pipeline.inputs.feature_cohorts import kinds_of
+from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.preflight.findings import Findings
 from hpc_assets.study.subtyping import Subtyping
 
@@ -68,6 +73,20 @@ def reach_networks(graph: Graph, fits: Fits, found: Findings) -> None:
         except StudyError as error:
             # A login node may check a study that is to run elsewhere.
             found.report("device_is_here", [Problem("compute.device", str(error))])
+
+
+def match_features(lake: Lake, graph: Graph, fits: Fits, found: Findings) -> None:
+    """Feature files against the encoder that a run would keep."""
+    study = graph.study
+    imported = [name for name, cohort in study.cohorts.items() if cohort.features]
+    for commit in filter(None, fits.kept("encoder").values() if imported else ()):
+        fitted = read_description(lake.root / str(commit.tables["encoder"].model)).kind
+        for name in imported:
+            work = Work(study, lake, Address(SLIDES.name, name), {}, None, lake.root, refit=False)
+            with found.going_on():
+                refuse_unlike(
+                    kinds_of(work, found.rows(SLIDES, name)), "the fitted encoder", fitted
+                )
 
 
 def _build_classifier(settings: Subtyping) -> None:

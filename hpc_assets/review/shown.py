@@ -71,6 +71,14 @@ class Shown:
         return sorted(names, key=lambda name: name != self.study.discovery)
 
     @cached_property
+    def tile_um(self) -> float | None:
+        """As the tiles were cut, which study.yaml may no longer say."""
+        commits = filter(None, (self.served.commit(SLIDE_TILING, name) for name in self.cohorts))
+        return next(
+            (c.settings["tiling.tile_px"] * c.settings["tiling.mpp"] for c in commits), None
+        )
+
+    @cached_property
     def clusters(self) -> dict[int, Row]:
         """Of the artefact pass, the most suspect first. A bundle's have no tiles to show."""
         rows = self.read(ARTEFACTS).sort("faulty_share", "cluster", descending=[True, False])

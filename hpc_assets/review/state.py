@@ -26,6 +26,8 @@ class State:
 
     def shown(self) -> Shown:
         """It follows a run, a refit or a withdrawal in another terminal."""
+        if self.lake.unfinished_withdrawal.exists() and self.lake.has_live_run():
+            raise StudyError("A patient is being withdrawn from the study. Try again shortly.")
         self.lake.refuse_during_withdrawal()
         with self._lock:
             if self._shown is None or self._shown[0] != self._stamp():

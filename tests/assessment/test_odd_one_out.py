@@ -61,12 +61,12 @@ def guesses():
         for n in range(50)
     ]
     names = ("clustering", "cohort", "assessor", "hpc", "odd_hpc", "is_right", "seconds")
-    return pl.DataFrame(rows, names, orient="row")
+    return pl.DataFrame(rows, names, orient="row").with_columns(is_blind=pl.col("seconds") < 10)
 
 
 def test_intervals_are_scipys_exact_ones(guesses):
     rates = success_rates(guesses).filter(cohort="a").sort("hpc", nulls_last=True)
-    assert rates["n_right", "n_questions"].rows()[-2:] == [(50, 50), (105, 200)]
+    assert rates["n_right", "n_blind", "n_questions"].rows()[-2:] == [(50, 10, 50), (105, 40, 200)]
     assert rates["is_above_chance"].to_list() == [False, False, True, True, True]
     assert set(rates["median_seconds"]) == {24.5}
     for right, asked, low, high in rates["n_right", "n_questions", "low", "high"].rows():

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import dagster as dg
 import pytest
 
+from hpc_assets.assessment.answers import Unblinding
 from hpc_assets.defs import automation
 from hpc_assets.defs.definitions import definitions
 from hpc_assets.errors import StudyError
 from hpc_assets.pipeline import arrivals
+from hpc_assets.pipeline.reviews.journal import save_answers
 from hpc_assets.slides import files
 
 IDLE, COPYING = "No slide or table has changed.", "Waiting for copies to finish"
@@ -138,3 +140,10 @@ def test_a_bad_schedule_is_named(study, setting):
     study.change(**setting)
     with pytest.raises(StudyError, match="Correct `schedule` or `timezone`"):
         definitions(study.path)
+
+
+def test_answers_start_one_run_once_people_have_paused(study, daemon):
+    for name in ("assessor 1", "assessor 2"):
+        save_answers(study.folder / "lake", Unblinding(assessor=name, clustering="h00000000"))
+        ticks = [daemon.tick(ahead) for ahead in (200, 500, 700, 700)]
+        assert ticks == [IDLE, IDLE, "run", IDLE]

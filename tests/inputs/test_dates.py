@@ -193,7 +193,7 @@ def test_a_death_of_another_cause_censors_dss(table):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ("diagnosis_date,surgery_date,last_seen", "'diagnosis_date', 'surgery_date', and any"),
+        ("diagnosis_date,surgery_date,last_seen,died", "'surgery_date', and any"),
         ("start_date,death_date,other", "no column for `last_follow_up_date`"),
         ("os_end_date,os_event,other", "no column for `start_date`"),
         ("start_date,pfs_end_date,other", "no column for `pfs_event`"),
@@ -201,7 +201,7 @@ def test_a_death_of_another_cause_censors_dss(table):
 )
 def test_columns_that_make_no_outcome_are_refused(table, header, message):
     with pytest.raises(StudyError, match=message):
-        read_clinical(table(f"patient_id,{header}\na,,,\n"))
+        read_clinical(table(f"patient_id,{header}\na,{',' * header.count(',')}\n"))
 
 
 def test_a_table_with_times_keeps_them_and_its_dates_are_read_only_if_mapped(table):
@@ -243,3 +243,30 @@ def test_a_date_in_the_wrong_column_is_reported_without_its_year(table, form):
     message = told(read_clinical(table(f"patient_id;age\na;{cell}\n")))["a"].partition("row 2")[2]
     assert "YY" in message
     assert "57" not in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Date of diagnosis,Date of surgery,Last follow-up\na,2020-01-01,2020-02-01,2021-01-01",
+        "Date of surgery,Date of death\na,2020-01-01,",
+        "DOB,Date of surgery\na,01/02/1950,03/04/2020",
+    ],
+)
+def test_dates_that_could_give_no_outcome_do_not_stop_a_cohort(table, text):
+    clinical = read_clinical(table(f"patient_id,{text}\n"))
+    assert (clinical.patients.height, clinical.outcomes.height) == (1, 0)
+    assert any("Its dates are not used" in problem.message for problem in clinical.problems)
+
+
+@pytest.mark.parametrize(
+    ("title", "dead", "alive"), [("Patient status", "Dead", "Alive"), ("Status", "DOD", "NED")]
+)
+def test_a_death_on_an_unknown_day_is_not_taken_for_censoring(table, title, dead, alive):
+    rows = f"a;2020-01-01;unknown;2020-01-11;{dead}\nb;2020-01-01;NA;2020-01-21;{alive}\n"
+    rows += f"c;2020-01-01;?;2020-01-31;{alive}\n"
+    clinical = read_clinical(table(f"{HEADER.strip()};{title}\n{rows}"))
+    is_understood = dead == "Dead"
+    assert outcomes(clinical) == {"b": (20, False)} | ({"c": (30, False)} if is_understood else {})
+    assert "'Date of death' is" in told(clinical)["a"]
+    assert is_understood or "counts as alive" in told(clinical)["Status"]

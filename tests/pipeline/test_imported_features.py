@@ -8,7 +8,9 @@ import polars as pl
 import pytest
 from sklearn.metrics import adjusted_rand_score
 
+from hpc_assets.cli.check import check_inputs
 from hpc_assets.cli.withdraw import withdraw_patient
+from hpc_assets.demo.slide_file import write_slide
 from hpc_assets.errors import StudyError
 from hpc_assets.report.figures import saving
 from hpc_assets.study.load import load_study
@@ -116,8 +118,18 @@ def test_a_cohort_of_another_encoder_is_refused_also_under_a_release(copy):
         copy.run("slides")
     cohorts = {name: {"features": {"path": name, "encoder": "conch"}} for name in ("one", "two")}
     copy.change(cohorts=cohorts, release="r1")
-    with pytest.raises(StudyError, match="but the fitted encoder has 24 features from 'uni_v1'"):
-        copy.run("embeddings")
+    for command in (lambda: check_inputs(*copy.open()), lambda: copy.run("embeddings")):
+        with pytest.raises(
+            StudyError, match="but the fitted encoder has 24 features from 'uni_v1'"
+        ):
+            command()
+
+
+def test_slides_in_place_of_the_pinned_features_need_a_refit(copy):
+    write_slide(copy.folder / "one/a.svs", np.full((256, 256, 3), 150, np.uint8), 1.0)
+    copy.change(cohorts={name: {"slides": "one"} for name in ("one", "two")})
+    with pytest.raises(StudyError, match=r"was pinned with feature files.*--refit"):
+        copy.run("encoder")
 
 
 def test_withdrawal_takes_the_features_too(copy):

@@ -14,6 +14,7 @@ from hpc_assets.cli.gc import collect_garbage
 from hpc_assets.demo.study import write_demo
 from hpc_assets.lake.packs import Pack
 from hpc_assets.report.figures import saving
+from tests.feature_files import write_trident
 from tests.study_folder import StudyFolder
 
 NETWORK, OPTIONS = "vit_tiny_patch16_224", {"depth": 1, "embed_dim": 24, "num_heads": 2}
@@ -43,8 +44,19 @@ def fitted(tmp_path_factory):
     study.model = write_weights(study.folder / "tiny.safetensors", 0)
     tables = {"manifest": "manifest.csv", "clinical": "clinical.csv", "slides": "slides"}
     encoder = {"network": NETWORK, "weights": "tiny.safetensors", "options": OPTIONS}
+    cohorts = {n: {k: f"{n}/{v}" for k, v in tables.items()} for n in ("hospital", "trial")}
+    cohorts["hospital"]["subtypes"] = "hospital/subtypes.csv"
+    features = np.random.default_rng(0).normal(size=(12, 24))
+    write_trident(study.folder / "imported/a.h5", features, encoder=NETWORK)
     study.change(
-        cohorts={n: {k: f"{n}/{v}" for k, v in tables.items()} for n in ("hospital", "trial")},
+        cohorts=cohorts | {"imported": {"features": "imported"}},
+        subtyping={
+            "region": "tissue",
+            "steps": 2,
+            "min_patients": 2,
+            "overlays": 0,
+            "top_tiles": 1,
+        },
         encoder=encoder | {"dimensions": 4, "input_px": 64, "mean": [0.7] * 3, "sd": [0.2] * 3},
         tiling={"tile_px": 64, "mpp": 2},
         folds={"count": 2},
@@ -61,7 +73,9 @@ def fitted(tmp_path_factory):
 @pytest.fixture
 def moved(fitted, tmp_path):
     shutil.copytree(fitted.folder, tmp_path / "moved")
-    return StudyFolder(tmp_path / "moved", has_report=False, has_subtypes=False)
+    study = StudyFolder(tmp_path / "moved")
+    study.keep_only("risk_scores")
+    return study
 
 
 def test_embeddings_are_the_networks_features_on_the_discovery_cohorts_components(fitted):
@@ -83,6 +97,14 @@ def test_the_report_states_the_model_and_the_pixel_size_that_it_saw(fitted):
     assert "It was trained from" not in page
 
 
+def test_a_cohort_of_features_is_scored_beside_those_with_slides_but_not_subtyped(fitted):
+    assert len(fitted.sql(SCORES, "imported")) == 1
+    assert sorted(fitted.sql("SELECT DISTINCT cohort FROM subtype_calls")) == [
+        ("hospital",),
+        ("trial",),
+    ]
+
+
 def test_only_other_weights_run_the_network_again(moved):
     computed = moved.files("pixels/*/*.npy")
     assert not moved.run("embeddings") & {"encoder", "embeddings"}
@@ -95,7 +117,7 @@ def test_only_other_weights_run_the_network_again(moved):
 
     write_weights(moved.folder / "tiny.safetensors", 1)
     assert "encoder" in moved.run("embeddings")
-    assert len(moved.files("pixels/*/*.npy")) == 2 * len(computed) - 1
+    assert len(moved.files("pixels/*/*.npy")) == 2 * len(computed) - 2
 
 
 def test_a_bundle_scores_slides_and_their_exported_features_alike_without_the_weights(

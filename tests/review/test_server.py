@@ -9,9 +9,9 @@ from urllib.parse import urlencode
 import psutil
 import pytest
 
+from hpc_assets.assessment.answers import Decision
 from hpc_assets.errors import StudyError
-from hpc_assets.pipeline.arrivals import look
-from hpc_assets.pipeline.reviews.journal import read_log
+from hpc_assets.pipeline.reviews.journal import read_log, save_answers
 from hpc_assets.review import state
 from hpc_assets.review.app import create_app
 from tests.review.acting import sql
@@ -88,11 +88,19 @@ def test_other_origins_and_host_names_are_refused(finished_study, headers):
 
 
 def test_an_answer_from_before_a_refit_is_kept_under_its_own_clustering(whole_study, client):
-    assert client.post("/hpcs/0", data=description("assessor 1", "h00000000")).status_code == 200
+    reply = client.post("/hpcs/0", data=description("assessor 1", "h00000000"))
+    assert "saved for the" in client.get(reply.json["next"]).text
     assert sql(whole_study, "SELECT clustering FROM hpc_labels") == [("h00000000",)]
     assert whole_study.sql("FROM final.hpc_labels") == []
     stale = {"assessor": "assessor 1", "clustering": "h00000000", "row": 0, "seconds": 1}
     assert client.post("/odd-one-out/cohort/trial/0", data=stale).status_code == 409
+
+
+def test_a_decision_on_a_cluster_that_has_no_tiles_left_breaks_no_page(whole_study, client):
+    ((clustering,),) = whole_study.sql("SELECT DISTINCT clustering FROM artefacts")
+    decision = Decision(assessor="assessor 1", clustering=clustering, cluster=999, is_dropped=True)
+    save_answers(whole_study.folder / "lake", decision)
+    assert "> 0 of " in client.get("/artefacts/").text
 
 
 def test_a_question_takes_only_its_first_answer(whole_study, client):
@@ -117,22 +125,6 @@ def test_a_slide_that_has_changed_or_a_lake_in_withdrawal_is_not_shown(whole_stu
     assert "has changed since it was tiled" in client.get(tile).text
     (whole_study.folder / "lake/withdrawing").touch()
     assert client.get(f"/tiles/{pack}/0.jpg").status_code == 503
-
-
-def test_the_sensor_redraws_the_report_once_people_pause_and_never_waits_for_them(
-    whole_study, client
-):
-    def sighting(settle_seconds):
-        whole_study.change(watch={"settle_seconds": settle_seconds})
-        return look(whole_study.open()[1].study, whole_study.folder / "absent")
-
-    prints = []
-    for _ in range(2):
-        client.post("/hpcs/0", data=description("assessor 1", "h00000000"))
-        prints.append((sighting(600).fingerprint, sighting(0).fingerprint))
-        assert not any("sqlite" in path for path in sighting(600).copying)
-    busy, paused = zip(*prints, strict=True)
-    assert (len(set(busy)), len(set(paused))) == (1, 2)
 
 
 def test_a_study_that_has_not_run_is_refused(tmp_path):

@@ -57,6 +57,10 @@ def test_a_dropped_cluster_is_gone_after_a_refit_and_labels_wait_to_be_confirmed
     assert (study.sql("FROM final.hpc_labels"), len(study.sql("FROM reviews"))) == ([], 3)
     assert "to be confirmed" in next(iter(study.problems("labels_are_of_these_hpcs").values()))
 
+    mapping = study.sql("FROM hpc_mapping")
+    collect_garbage(*study.open(), 7, ["r1"], False)
+    refit.run("hpc_mapping")
+    assert set(sql(study, "FROM hpc_mapping")) == set(mapping)
     ((heir,),) = study.sql(
         "SELECT new_hpc FROM hpc_mapping WHERE old_clustering != new_clustering AND old_hpc = 0 "
         "ORDER BY share_of_new DESC NULLS LAST, n_tiles DESC LIMIT 1"
@@ -126,6 +130,7 @@ def test_assessors_are_blind_until_they_finish_and_their_text_stays_text(
     )
     second.goto("/consensus/1")
     expect(second.get_by_label("stroma", exact=True)).to_have_value("60")
+    expect(second.locator("[name=label]")).to_have_value("")
     describe(second, "/consensus/1", {}, label=HOSTILE)
     second.goto("/slides/{}/{}".format(*slide))
     expect(second.locator("#legend")).to_contain_text(f"HPC 1: {HOSTILE}")

@@ -1,11 +1,13 @@
 """The HPC numbers of every kept release, mapped to today's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
+from hpc_assets.assessment.answers import Description
 from hpc_assets.atlas.mapping import map_hpcs
 from hpc_assets.errors import Problem
 from hpc_assets.lake.commit import Stored
@@ -19,6 +21,7 @@ from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
 from hpc_assets.pipeline.hpcs.compositions import TRAINING_TILE_HPCS
 from hpc_assets.pipeline.images.tiles import TRAINING_TILES, TRAINING_TILING
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
+from hpc_assets.pipeline.reviews.journal import read_log
 from hpc_assets.progress import progress
 
 _VERSION = 1
@@ -98,8 +101,19 @@ def hpc_mapping(work: Work) -> None:
         )
         for name, old in known.items()
     ]
-    work.write(HPC_MAPPING, read_files(files))
+    work.write_parts(HPC_MAPPING, [read_files(files), _of_dropped_releases(work, own, known)])
     work.name_files(HPC_MAPPING, files)
+
+
+def _of_dropped_releases(work: Work, own: str, known: Collection[str]) -> pl.DataFrame:
+    """The rows through which people's descriptions are offered outlive their release."""
+    described = {entry.answer.clustering for entry in read_log(work.lake.root).of(Description)}
+    stored = [work.previous.tables[HPC_MAPPING.name]] if work.previous else []
+    rows = work.lake.read(
+        HPC_MAPPING, stored if all(map(Path.exists, work.lake.paths(stored))) else []
+    )
+    is_wanted = pl.col("old_clustering").is_in(list(described.difference(known)))
+    return rows.filter(is_wanted, new_clustering=own)
 
 
 def _map(old: _Clustering, new: _Clustering) -> pl.DataFrame:

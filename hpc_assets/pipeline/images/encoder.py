@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from hpc_assets.errors import Problem
+from hpc_assets.errors import Problem, StudyError
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
@@ -13,6 +13,7 @@ from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
 from hpc_assets.pipeline.images.pretrained import adopt_encoder
 from hpc_assets.pipeline.images.tiles import TRAINING_PACKS
 from hpc_assets.pipeline.images.training import train
+from hpc_assets.pipeline.inputs.pins import REFIT
 from hpc_assets.pipeline.inputs.training_set import ENCODER_WEIGHTS
 from hpc_assets.pipeline.sampling import sample_rows
 from hpc_assets.progress import log
@@ -54,6 +55,12 @@ def encoder(work: Work) -> None:
     study, packs = work.study, work.read(TRAINING_PACKS)
     rows = sample_rows(packs["n_tiles"].to_list(), study.encoder.tiles, [study.seed])
     sample = list(zip((Pack(work.lake.root, key) for key in packs["pack"]), rows, strict=True))
+    has_pixels = all(pack.path("jpegs").exists() for pack, _ in sample)
+    if study.cohorts[work.cohort].slides and not has_pixels:
+        raise StudyError(
+            f"The cohort '{work.cohort}' was pinned with feature files, or its stored tiles are "
+            f"gone from {work.lake.root}. {REFIT}."
+        )
     if study.encoder.is_trained:
         _train_barlow_twins(work, TileReader(sample, study.tiling, is_reread=True))
     else:

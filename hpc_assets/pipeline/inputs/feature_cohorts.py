@@ -32,8 +32,8 @@ def check_feature_cohort(work: Work, slides: pl.DataFrame) -> Iterator[Problem]:
         refuse_unlike(kinds, "the study, by encoder.network and tiling,", wanted)
     elif work.cohort != study.discovery and not study.bundle:
         discovery = work.at(cohort=study.discovery)
-        if theirs := _usable(discovery, list_slides(discovery, None).slides):
-            refuse_unlike(kinds, *usual_kind({path: kind for path, (_, kind) in theirs.items()}))
+        if theirs := kinds_of(discovery, list_slides(discovery, None).slides):
+            refuse_unlike(kinds, *usual_kind(theirs))
     unknown = (header for header, _ in found.values() if header.tool == "STAMP")
     stand_ins = {header.mpp for header in unknown} & set(slides["mpp"]) - {source.mpp}
     if count := slides.filter(pl.col("mpp").is_in(list(stand_ins)), status="pending").height:
@@ -43,6 +43,11 @@ def check_feature_cohort(work: Work, slides: pl.DataFrame) -> Iterator[Problem]:
             "Their tiles' x, y and size are in pixels of `slides.mpp`, which changes no result. "
             "For level-0 pixels, give `mpp` in the manifest, or features.mpp.",
         )
+
+
+def kinds_of(work: Work, slides: pl.DataFrame) -> dict[str, FeatureKind]:
+    """By path, for the usable ones among these rows of `slides`."""
+    return {path: kind for path, (_, kind) in _usable(work, slides).items()}
 
 
 def _usable(work: Work, slides: pl.DataFrame) -> dict[str, tuple[FeatureHeader, FeatureKind]]:

@@ -139,6 +139,7 @@ ODD_ONE_OUT_RESULTS = Table(
         _ASSESSOR,
         Column("hpc", "INTEGER", "The HPC of two rows. Null for all HPCs together.", True),
         _QUESTIONS,
+        Column("n_blind", "INTEGER", "Those answered before the assessor could see results."),
         Column("n_right", "INTEGER", "Those answered rightly."),
         Column("success_rate", "DOUBLE", "Their share."),
         Column("low", "DOUBLE", "Lower end of its exact (Clopper-Pearson) 95% interval."),

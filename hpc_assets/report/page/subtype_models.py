@@ -15,10 +15,11 @@ def subtype_models(results: Results) -> dict[str, Any]:
     classes, calls = results.read("subtype_classes"), results.read("subtype_calls")
     separation = results.read("cohort_separation").drop_nulls("auc")
     auc = pl.col("auc")
+    subtyped = filter(results.study.subtype_plans.__contains__, cohort_names(results.study))
     return {
         "absent": [] if calls.height else _why_absent(results),
         "classes": classes.sort("position").to_dicts(),
-        "cohorts": [_cohort(results, name) for name in cohort_names(results.study) if calls.height],
+        "cohorts": [_cohort(results, name) for name in subtyped if calls.height],
         "variants": results.read("subtype_variants").to_dicts(),
         "is_adapted": bool(results.read("subtype_training")["cohort_loss"].count()),
         "separation": separation.group_by("cohort", "variant", maintain_order=True)

@@ -12,9 +12,9 @@ routes = Blueprint("artefacts", __name__, url_prefix="/artefacts")
 
 
 def decisions() -> dict[int, Entry[Decision]]:
-    """By cluster. Whoever decided last stands."""
+    """By cluster. Whoever decided last stands. A withdrawal can leave one with no tile to show."""
     made = standing(visit.log.of(Decision, _clustering()))
-    return {entry.answer.cluster: entry for entry in made}
+    return {e.answer.cluster: e for e in made if e.answer.cluster in visit.shown.clusters}
 
 
 @routes.get("/")
@@ -51,6 +51,8 @@ def decide(number: int) -> Response:
     if decision.clustering == _clustering() and number not in visit.shown.clusters:
         abort(404)
     visit.save(decision)
+    if decision.clustering != _clustering():
+        return go_to(url_for(".overview", refitted=1))
     following = next_open(list(visit.shown.clusters), number, decisions())
     return go_to(
         url_for(".overview") if following is None else url_for(".cluster", number=following)

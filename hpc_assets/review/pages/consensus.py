@@ -53,10 +53,13 @@ def _described() -> dict[int, list[Description]]:
 
 
 def _mean(described: list[Description]) -> Description:
-    pooled, typed = pool(described), any(each.label for each in described)
+    """A label that nobody typed is left to follow the shares."""
+    pooled = pool(described)
+    is_typed = any(each.label == pooled.label for each in described)
+    is_typed &= all(each.short_label == pooled.label for each in described)
     changes = {
         "percents": {tissue: round(100 * share, 2) for tissue, share in pooled.shares.items()},
-        "label": pooled.label if typed else "",
+        "label": pooled.label if is_typed else "",
         "super_cluster": pooled.super_cluster or "",
         "notes": pooled.notes or "",
         "confirms": None,

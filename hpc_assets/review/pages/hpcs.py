@@ -47,7 +47,7 @@ def form_of(kind: Kind, number: int) -> dict[str, Any]:
     start = done[number].answer if number in done else None
     for entry, *_ in offered:
         if str(entry.answer_id) == request.args.get("from"):
-            start = _carried_over(entry, shown.hpcs[number].super_cluster)
+            start = _carried_over(entry)
     return {
         "hpc": shown.hpcs[number],
         "galleries": shown.galleries(number),
@@ -73,14 +73,15 @@ def save_form(kind: Kind, number: int) -> Response:
     if description.clustering == visit.shown.clustering and number not in _numbers():
         abort(404)
     visit.save(description)
+    if description.clustering != visit.shown.clustering:
+        return go_to(url_for(".overview", refitted=1))
     following = next_open(_numbers(), number, descriptions(kind))
     return go_to(url_for(".overview") if following is None else url_for(".hpc", number=following))
 
 
-def _carried_over(entry: Entry[Description], proposed_group: str) -> Description:
+def _carried_over(entry: Entry[Description]) -> Description:
     """The letters of proposed super-clusters mean as little after a refit as HPC numbers do."""
-    group = entry.answer.super_cluster
-    group = proposed_group if re.fullmatch("[A-Z]{0,2}", group) else group
+    group = re.sub("^[A-Z]{1,2}$", "", entry.answer.super_cluster)
     return entry.answer.model_copy(update={"confirms": entry.answer_id, "super_cluster": group})
 
 

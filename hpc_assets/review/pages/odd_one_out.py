@@ -89,7 +89,7 @@ def _test(cohort: str, assessor: str) -> OddOneOut[Tile]:
     shown = visit.shown
     if cohort not in shown.cohorts:
         abort(404)
-    seed = int(digest(shown.study.seed, shown.clustering, cohort, folded(assessor)), 16)
+    seed = int(digest(shown.clustering, cohort, folded(assessor)), 16)
     return OddOneOut(shown.test_tiles(cohort), shown.study.review.questions, seed)
 
 

@@ -9,7 +9,7 @@ import polars as pl
 from flask import Blueprint, Response, abort, render_template, request
 
 from hpc_assets.assessment.answers import Description
-from hpc_assets.assessment.pooling import by_hpc, pool
+from hpc_assets.assessment.pooling import labels_of
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.inputs.slide_files import hash_of
@@ -80,8 +80,7 @@ def layer(cohort: str, pack: str, name: str) -> dict[str, Any]:
     described = visit.log.of(Description, visit.shown.clustering)
     if visit.is_blind:
         described = [entry for entry in described if entry.answer.assessor == visit.assessor]
-    labels = {hpc: pool(each).label for (_, hpc), each in by_hpc(described).items()}
-    return make(visit.shown, _slide(cohort, pack), labels)._asdict()
+    return make(visit.shown, _slide(cohort, pack), labels_of(described))._asdict()
 
 
 def _slide(cohort: str, pack: str) -> Row:

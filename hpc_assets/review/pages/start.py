@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from flask import Blueprint, Response, render_template, request, url_for
+from flask import Blueprint, Response, abort, render_template, request, url_for
 from pydantic import TypeAdapter
 
 from hpc_assets.assessment.answers import Guess, Name, Unblinding
@@ -30,6 +30,8 @@ def home() -> str:
 @routes.post("/name")
 def give_name() -> Response:
     response = go_to(url_for(".home"))
+    if not request.form["name"].strip():
+        abort(400, "give a name.")
     name = TypeAdapter(Name).validate_python(request.form["name"])
     response.set_cookie(COOKIE, quote(name), httponly=True, samesite="Strict")
     return response

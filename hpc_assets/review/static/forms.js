@@ -9,6 +9,8 @@ export function showError(message) {
   error.hidden = false;
 }
 
+error.addEventListener("click", () => (error.hidden = true));
+
 async function send(form, submitter) {
   const request = { method: "POST", body: new FormData(form, submitter) };
   const response = await fetch(form.getAttribute("action") ?? location.href, request).catch(() => {

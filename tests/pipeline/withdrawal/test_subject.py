@@ -113,3 +113,11 @@ def test_problems_lose_their_ids_and_nothing_else():
     ]
     message = "The cohort's strangers: (withdrawn), 'O'B 120'. Is it (withdrawn)?"
     assert register.scrubbed("a", {"check": problems}) == {"check": [Problem("rna.tsv", message)]}
+
+
+def test_an_earlier_withdrawal_holds_for_the_zeros_that_a_workbook_now_shows():
+    register = Register().adding(datetime.now(UTC), [("a", "7")], (), (), ())
+    assert not register.has_patient("a", "0007")
+    record = register.model_dump_json(exclude={"entries": {0: {"has_ids_as_shown"}}})
+    earlier = Register.model_validate_json(record)
+    assert [earlier.has_patient("a", id_) for id_ in ("7", "0007", "70")] == [True, True, False]

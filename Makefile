@@ -13,7 +13,8 @@ ui: install
 # One thread each, since the test processes already share the cores. Reordered by their number of
 # tests, the files would leave the demo to run last, and alone. mypy would leave all cores but one
 # idle, so lint runs beside the tests.
-test: install browser
+test:
+	$(MAKE) --jobs=2 install browser
 	$(MAKE) --jobs=2 lint pytest
 
 # Most tests of the pipeline copy a study of 80 MB, which is kept only if they fail.
@@ -33,13 +34,16 @@ docs: install
 install: .venv/installed
 
 # For the review app's tests: the system's Chromium, Debian's where we may install it, or Playwright's.
+CAN_USE_APT = $(shell [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ] && echo yes)
+ifneq ($(shell command -v chromium || command -v chromium-browser),)
+browser:
+else ifneq ($(CAN_USE_APT),)
+browser:
+	apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium >/dev/null
+else
 browser: install
-	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || \
-	if [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ]; then \
-		apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium >/dev/null; \
-	else \
-		$(BIN)/playwright install --only-shell chromium; \
-	fi
+	$(BIN)/playwright install --only-shell chromium
+endif
 
 # Python compiles the few modules that are imported, and keeps them for the next process.
 .venv/installed: pyproject.toml constraints.txt

@@ -40,6 +40,7 @@ _INPUTS = {
     "outlines": "Tumour outlines",
     "rna_scores": "RNA scores",
     "encoder_weights": "Files of encoder.weights",
+    "reviews": "Answers in the reviews",
     "folds": "Patients in the folds",
 } | {table: f"Pinned {name}" for table, name in TRAINING_DATA.items()}
 _PLAIN = {

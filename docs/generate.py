@@ -11,7 +11,8 @@ from hpc_assets.lake.records import RECORD_TABLES
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.views import is_in_final
 from hpc_assets.pipeline.steps import STEPS
-from hpc_assets.study.model import Cohort, Study
+from hpc_assets.study.cohort import Cohort
+from hpc_assets.study.model import Study
 from hpc_assets.study.presets import PRESETS
 from hpc_assets.study.settings import Section
 from hpc_assets.study.subtyping import CohortSubtyping

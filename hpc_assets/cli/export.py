@@ -73,9 +73,9 @@ def reviews(
     ] = False,
 ) -> None:
     """Save the answers in a workbook from `hpc export reviews`, or in one sheet of it as CSV."""
-    from hpc_assets.export.served import Served
     from hpc_assets.lake.catalog import refresh_live
     from hpc_assets.pipeline.reviews.journal import save_answers
+    from hpc_assets.pipeline.served import Served
     from hpc_assets.review.importing import import_reviews
     from hpc_assets.review.shown import Shown
 

@@ -9,7 +9,6 @@ import polars as pl
 from numpy.typing import NDArray
 
 from hpc_assets.export.request import Request
-from hpc_assets.export.served import Served, Slide
 from hpc_assets.export.slide_folder import KEY, FileType, SlideFile, export_slide_files
 from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES, MPP_AT_1X
 from hpc_assets.lake.files import digest
@@ -18,6 +17,7 @@ from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES
 from hpc_assets.pipeline.images.tiles import TILES
+from hpc_assets.pipeline.served import Served, Slide
 
 _VERSION = 1
 

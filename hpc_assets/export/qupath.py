@@ -14,7 +14,6 @@ from hpc_assets.assessment.answers import Description
 from hpc_assets.assessment.pooling import labels_of
 from hpc_assets.errors import StudyError
 from hpc_assets.export.request import Request
-from hpc_assets.export.served import Served, Slide
 from hpc_assets.export.slide_folder import KEY, FileType, SlideFile, export_slide_files
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
@@ -25,6 +24,7 @@ from hpc_assets.pipeline.images.tiles import TILES
 from hpc_assets.pipeline.inputs.slide_headers import SLIDE_HEADERS
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
 from hpc_assets.pipeline.reviews.journal import read_log
+from hpc_assets.pipeline.served import Served, Slide
 from hpc_assets.report.figures.colours import ARTEFACT, hpc_colour
 
 _VERSION = 1

@@ -16,11 +16,11 @@ from hpc_assets.export.destination import atomic_path, megabytes, require_suffix
 from hpc_assets.export.mosaic import COLUMNS, ROWS, mosaic
 from hpc_assets.export.request import Request
 from hpc_assets.export.review_rows import Line, sheets_for
-from hpc_assets.export.served import Served
 from hpc_assets.inputs.review_sheets import READ_ME, SHEETS, TEXTS
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.reviews.journal import read_log
+from hpc_assets.pipeline.served import Served
 from hpc_assets.progress import progress
 from hpc_assets.report.figures.colours import BAND, MUTED, RED
 from hpc_assets.review.shown import Shown, Tile

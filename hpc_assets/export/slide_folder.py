@@ -9,8 +9,8 @@ from typing import BinaryIO, NamedTuple
 from hpc_assets.errors import StudyError
 from hpc_assets.export.destination import explaining, refuse_protected
 from hpc_assets.export.request import Request
-from hpc_assets.export.served import Served, Slide
 from hpc_assets.folders import find_files, is_litter
+from hpc_assets.pipeline.served import Served, Slide
 from hpc_assets.progress import progress
 
 KEY = "hpc_assets_key"

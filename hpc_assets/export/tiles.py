@@ -11,7 +11,6 @@ from hpc_assets.errors import StudyError
 from hpc_assets.export.destination import atomic_path, megabytes, require_suffix
 from hpc_assets.export.h5ad import Block, write_h5ad
 from hpc_assets.export.request import Request
-from hpc_assets.export.served import Served, Slide
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.releases import name_clustering
 from hpc_assets.lake.store import Lake, read_files
@@ -19,6 +18,7 @@ from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS
 from hpc_assets.pipeline.hpcs.maps import SUPER_CLUSTERS
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
 from hpc_assets.pipeline.reviews.journal import read_log
+from hpc_assets.pipeline.served import Served, Slide
 from hpc_assets.progress import progress
 from hpc_assets.report.figures.colours import hpc_colour, super_cluster_colour, super_cluster_name
 

@@ -5,7 +5,8 @@ from hpc_assets.pipeline.drift.reference import drift_reference, training_drift_
 from hpc_assets.pipeline.drift.slides import slide_drift
 from hpc_assets.pipeline.flow import patient_flow
 from hpc_assets.pipeline.hpcs.artefact_filter import tile_artefacts, training_tile_artefacts
-from hpc_assets.pipeline.hpcs.artefacts import artefact_clusters, artefact_reviews, artefacts
+from hpc_assets.pipeline.hpcs.artefact_reviews import artefact_reviews
+from hpc_assets.pipeline.hpcs.artefacts import artefact_clusters, artefacts
 from hpc_assets.pipeline.hpcs.atlas import atlas, tile_hpcs
 from hpc_assets.pipeline.hpcs.compositions import hpc_compositions, training_compositions
 from hpc_assets.pipeline.hpcs.gallery import hpc_gallery

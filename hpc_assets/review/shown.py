@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from hpc_assets.export.served import Served
 from hpc_assets.lake.duck import run_file
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.releases import name_clustering
@@ -18,6 +17,7 @@ from hpc_assets.pipeline.hpcs.maps import SUPER_CLUSTERS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
+from hpc_assets.pipeline.served import Served
 from hpc_assets.report.figures.colours import super_cluster_name
 
 Row = dict[str, Any]

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from hpc_assets.assessment.answers import Answer, Log
 from hpc_assets.errors import StudyError
-from hpc_assets.export.served import Served
 from hpc_assets.lake.catalog import refresh_live
 from hpc_assets.pipeline.opening import open_study
 from hpc_assets.pipeline.reviews.journal import read_answers, save_answers
+from hpc_assets.pipeline.served import Served
 from hpc_assets.progress import log
 from hpc_assets.review.shown import Shown
 

@@ -24,6 +24,18 @@ def tissue_mask(rgb: Pixels, background_luma: int, min_chroma: int) -> NDArray[n
     return np.asarray(is_dark & (chroma >= min_chroma) & (middle >= _UNLIT))
 
 
+def with_gaps_filled(tissue: NDArray[np.bool_], width_px: float) -> NDArray[np.bool_]:
+    """A closing by a disc, with glass all round, so that a section's edge does not grow."""
+    radius, margin = width_px / 2, int(width_px / 2) + 1
+    is_far = _depth(np.pad(~tissue, margin, constant_values=True)) > radius
+    return tissue | (_depth(~is_far) > radius)[margin:-margin, margin:-margin]
+
+
+def _depth(mask: NDArray[np.bool_]) -> NDArray[np.float32]:
+    """Each pixel's distance from the nearest one outside the mask."""
+    return np.asarray(cv2.distanceTransform(mask.view(np.uint8), cv2.DIST_L2, 5), np.float32)
+
+
 def blur_score(rgb: Pixels) -> float:
     """The share of the tile's gradient that survives smoothing, whatever its contrast."""
     luma = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY).astype(np.float32)

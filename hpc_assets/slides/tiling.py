@@ -13,7 +13,7 @@ from hpc_assets.slides.grid import Block, Box, Grid, coarsest_level, lay_grid, r
 from hpc_assets.slides.header import BadSlideError, open_slide, scanned_area
 from hpc_assets.slides.icc import to_srgb
 from hpc_assets.slides.overview import Fate, Overview, Painter
-from hpc_assets.slides.quality import tissue_mask
+from hpc_assets.slides.quality import tissue_mask, with_gaps_filled
 from hpc_assets.slides.regions import Region
 from hpc_assets.slides.stain import Pixels
 from hpc_assets.study.settings import Tiling
@@ -107,7 +107,8 @@ class Tiler:
         candidates = self._region.covers(grid) if self._region else np.ones(shape, bool)
         downsamples = self._slide.level_downsamples
         level = coarsest_level(downsamples, grid.size / _OVERVIEW_PX_PER_TILE)
-        if level <= self.level:
+        # Fat's membranes are too thin to show in an overview.
+        if level <= self.level or settings.fill_um:
             return candidates
         # In the overview, the least tissue that is kept may be averaged evenly with glass.
         least = 1 - settings.max_background
@@ -144,6 +145,8 @@ class Tiler:
         grid, settings = self.grid, self._settings
         pixels = block.cut(row, column, settings.tile_px)
         tissue = tissue_mask(pixels, settings.background_luma, settings.min_chroma)
+        if settings.fill_um:
+            tissue = with_gaps_filled(tissue, settings.fill_um / settings.mpp)
         background = 1 - int(np.count_nonzero(tissue)) / tissue.size
         tile_id = row * len(grid.columns) + column
         return Tile(

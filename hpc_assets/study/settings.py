@@ -31,6 +31,8 @@ class Tiling(Section):
     """A pixel whose channels differ by less is background: shadow, black or grey. 0 is off."""
     max_background: Share = 0.5
     """Keep tiles with at most this share of background."""
+    fill_um: float | None = Field(None, gt=0, le=200, exclude_if=lambda value: value is None)
+    """Clear spaces up to this wide count as tissue. 50 keeps fat, which is otherwise background."""
     max_unreadable: Share = 0.05
     """Quarantine a slide when more than this share of its tiles cannot be decoded."""
     icc: Literal["srgb"] | None = Field(None, exclude_if=lambda value: value is None)

@@ -16,8 +16,8 @@ from hpc_assets.cli.app import app
 from hpc_assets.errors import StudyError
 from hpc_assets.export.mosaic import mosaic
 from hpc_assets.export.reviews import PICTURE_BYTES, ReviewBook
-from hpc_assets.export.served import Served
 from hpc_assets.pipeline.reviews.journal import read_log, save_answers
+from hpc_assets.pipeline.served import Served
 from hpc_assets.review.app import MAX_UPLOAD_BYTES, create_app
 from hpc_assets.review.importing import import_reviews
 from hpc_assets.review.shown import Shown

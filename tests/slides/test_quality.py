@@ -106,11 +106,3 @@ def test_tissue_in_real_thumbnails(thumbnail, name, rows, columns, is_tissue):
     part = thumbnail(name)[slice(*rows), slice(*columns)]
     assert tissue_share(part) > 0.85 if is_tissue else tissue_share(part) < 0.1
     assert pen_score(part) < 0.01
-
-
-def test_pure_fat_is_kept_only_with_more_background_allowed(real_tiles):
-    fat, glass = (
-        np.array(list(map(tissue_share, real_tiles(n, 100)))) for n in ("adipose", "empty")
-    )
-    assert np.mean(fat >= 0.5) < 0.1 < 0.8 < np.mean(fat >= 0.1)
-    assert np.mean(glass >= 0.1) < 0.01

@@ -337,3 +337,16 @@ def test_a_real_fluorescence_slide_has_an_overview_without_a_seam(data):
     tiler = Tiler(data("slides/fluorescence-test3-TRITC.ndpi"), 0.22817, settings, draws=True)
     assert list(tiler) == []
     assert tiler.overview.pixels[..., 2].max() < 128
+
+
+def test_with_gaps_filled_fat_is_kept_and_neither_glass_nor_an_edge(real_tiles, slide_of):
+    """Rows of 30 tiles, each pieced from nine real ones: fat, glass, and a third stroma."""
+    pieces = {name: iter(real_tiles(name, 90) * 9) for name in ("adipose", "empty", "stroma")}
+    rows = ["adipose"] * 3 + ["empty"] * 3 + ["stroma", "empty", "empty"]
+    path = slide_of(
+        np.vstack([np.hstack([next(pieces[n]) for _ in range(90)]) for n in rows]), 0.4978
+    )
+    assert tiles_of(path) == []
+    kept = [tile.y for tile in tiles_of(path, Tiling(fill_um=50))]
+    assert set(kept) == {0}
+    assert len(kept) >= 25

@@ -16,7 +16,8 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, CLUSTER, tile_scores
+from hpc_assets.pipeline.hpcs.artefact_reviews import CLUSTER
+from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, tile_scores
 from hpc_assets.pipeline.hpcs.tile_sample import voter_of
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide

@@ -6,16 +6,22 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import save
 
-from hpc_assets.assessment.answers import Decision, standing
 from hpc_assets.atlas.artefacts import FAULTS, ArtefactSpace, score_clusters
 from hpc_assets.atlas.gallery import pick_tiles
 from hpc_assets.errors import Problem, StudyError
-from hpc_assets.inputs.reviews import read_artefact_reviews
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.artefact_reviews import (
+    ARTEFACT_REVIEWS,
+    CLUSTER,
+    CLUSTERING,
+    IS_DROPPED,
+    REVIEWER,
+    reviews_of,
+)
 from hpc_assets.pipeline.hpcs.tile_sample import (
     FEWEST_NEIGHBOURS,
     neighbours_in,
@@ -25,29 +31,18 @@ from hpc_assets.pipeline.hpcs.tile_sample import (
 from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.images.tiles import TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.inputs.folds import FOLDS
-from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, pin
+from hpc_assets.pipeline.inputs.pins import REFIT
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
-from hpc_assets.pipeline.reviews.journal import read_log
 from hpc_assets.slides.quality import ink_score
 
-CLUSTER = Column("cluster", "INTEGER", "Cluster of the artefact pass, from 0. It is not an HPC.")
-_CLUSTERING = Column("clustering", "VARCHAR", "Names this clustering, to which a decision is tied.")
-_IS_DROPPED = Column("is_dropped", "BOOLEAN", "The cluster's tiles get no HPC.")
-_REVIEWER = Column("reviewer", "VARCHAR", "Who decided, if a person did and is named.", True)
 _SAMPLED = replace(c.N_TILES, description="Sampled tiles in the cluster.")
 _TILE = (c.PATIENT_ID, c.SLIDE_ID, c.TILE_ID, c.PACK)
 _TRACE_OF_PEN = 0.02
 
-ARTEFACT_REVIEWS = Table(
-    "artefact_reviews",
-    "People's decisions on artefact clusters, as pinned.",
-    (_CLUSTERING, CLUSTER, _IS_DROPPED, _REVIEWER),
-    key=("clustering", "cluster"),
-)
 ARTEFACT_CLUSTERS = Table(
     "artefact_clusters",
     "The over-clustering in which artefacts are sought.",
-    (_CLUSTERING, CLUSTER, _SAMPLED),
+    (CLUSTERING, CLUSTER, _SAMPLED),
     key=("cluster",),
 )
 ARTEFACT_SAMPLE = Table(
@@ -65,15 +60,15 @@ ARTEFACTS = Table(
     "artefacts",
     "The decision on each cluster of the artefact pass, and who made it.",
     (
-        _CLUSTERING,
+        CLUSTERING,
         CLUSTER,
         _SAMPLED,
         *(Column(name, "FLOAT", f"Their median {name} score.") for name in FAULTS),
         Column("faulty_share", "DOUBLE", "Share of them that are blurred, inked or bare."),
         Column("fault", "VARCHAR", "`blur`, `pen` or `background`, if half are faulty.", True),
-        _IS_DROPPED,
+        IS_DROPPED,
         Column("decided_by", "VARCHAR", "`automatic` or `person`."),
-        _REVIEWER,
+        REVIEWER,
     ),
     key=("cluster",),
 )
@@ -83,24 +78,6 @@ ARTEFACT_GALLERY = Table(
     (CLUSTER, Column("position", "INTEGER", "Place in the gallery, from 0."), *_TILE),
     key=("cluster", "position"),
 )
-
-
-@Step(
-    group="fit",
-    writes=(ARTEFACT_REVIEWS,),
-    after=(TRAINING_SET,),
-    checks=PIN_CHECK,
-    always_runs=True,
-)
-def artefact_reviews(work: Work) -> None:
-    """People's decisions on artefact clusters. Only a refit applies new ones."""
-    made = (entry.answer for entry in standing(read_log(work.lake.root).of(Decision)))
-    rows = [(each.clustering, each.cluster, each.is_dropped, each.assessor) for each in made]
-    decisions = ARTEFACT_REVIEWS.from_rows(rows)
-    if source := work.study.artefact_reviews:
-        both = pl.concat([read_artefact_reviews(source), decisions])
-        decisions = both.unique(ARTEFACT_REVIEWS.key, keep="first")
-    pin(work, ARTEFACT_REVIEWS, decisions)
 
 
 @Step(
@@ -177,7 +154,7 @@ def artefacts(work: Work) -> None:
     clusters = score_clusters(sample, limits.blur, limits.pen, bare).join(
         work.read(ARTEFACT_CLUSTERS).drop("n_tiles"), on="cluster"
     )
-    reviewed = clusters.join(_reviews(work, clusters), on=["clustering", "cluster"], how="left")
+    reviewed = clusters.join(reviews_of(work, clusters), on=["clustering", "cluster"], how="left")
     decided = reviewed.with_columns(
         is_dropped=pl.coalesce("is_dropped", _automatic(work, clusters)),
         decided_by=pl.when(pl.col("is_dropped").is_null())
@@ -230,23 +207,3 @@ def _automatic(work: Work, clusters: pl.DataFrame) -> pl.Expr:
     )
     work.report("artefacts_are_a_minority", Problem(work.cohort, message))
     return pl.lit(False)
-
-
-def _reviews(work: Work, clusters: pl.DataFrame) -> pl.DataFrame:
-    reviews, name = work.read(ARTEFACT_REVIEWS), clusters["clustering"][0]
-    strays = reviews.join(clusters, on=["clustering", "cluster"], how="anti")
-    if name in reviews["clustering"]:
-        # Decisions are kept for ever, and those on earlier clusterings have now been made again.
-        strays = strays.filter(clustering=name)
-    for (clustering,), part in strays.group_by("clustering", maintain_order=True):
-        cause = (
-            f"it has no cluster {part['cluster'][0]}"
-            if clustering == name
-            else f"the tiles were since clustered afresh, as {name}"
-        )
-        message = (
-            f"{part.height} decisions are not applied, because {cause}. Decide again in "
-            f"`hpc review`, which shows the earlier decisions, or correct the table. {REFIT}."
-        )
-        work.report("reviews_are_applied", Problem(str(clustering), message))
-    return reviews

@@ -7,7 +7,7 @@ from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES, find_feature_files
 from hpc_assets.inputs.manifest import read_manifest
 from hpc_assets.inputs.matching import match_slides
 from hpc_assets.slides.files import SLIDE_SUFFIXES, find_slides
-from hpc_assets.study.model import Cohort
+from hpc_assets.study.cohort import Cohort
 
 
 def cohort_files(cohort: Cohort) -> list[Path]:

@@ -21,7 +21,8 @@ from hpc_assets.pipeline.inputs.cohort_files import (
 from hpc_assets.pipeline.inputs.slide_files import SlideFile, read_slide_files
 from hpc_assets.pipeline.withdrawal import intake as withdrawn
 from hpc_assets.slides.header import BadSlideError, Header, true_mpp
-from hpc_assets.study.model import Cohort, Study
+from hpc_assets.study.cohort import Cohort
+from hpc_assets.study.model import Study
 
 
 @dataclass

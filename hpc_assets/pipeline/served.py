@@ -1,4 +1,4 @@
-"""The slides that the catalog serves, for exports that go through them one by one."""
+"""What the catalog serves, read from its files, for exports and for the review app."""
 
 import hashlib
 from functools import cached_property

@@ -1,0 +1,64 @@
+"""A cohort: its slides or feature files, and its tables."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
+
+from hpc_assets.study.features import FeatureSource
+from hpc_assets.study.paths import StudyPath
+from hpc_assets.study.settings import (
+    Section,
+)
+from hpc_assets.study.subtyping import CohortSubtyping
+from hpc_assets.study.tables import FOLLOW_UP_FILE, ExpressionSource, TableSource
+
+
+class Cohort(Section):
+    slides: StudyPath | None = None
+    """Folder of slides, searched recursively. Required, unless the cohort has `features`."""
+    features: FeatureSource | None = None
+    """Folder of [feature files](features.md), in place of `slides`."""
+    manifest: TableSource | None = None
+    """Table of `slide_id` and `patient_id`, with optional `site` and `mpp`."""
+    clinical: TableSource | None = None
+    """Table of patients and outcomes."""
+    frozen_sections: bool = False
+    """Also use slides that their TCGA barcode marks as frozen sections."""
+    expression: ExpressionSource | None = None
+    """Table of gene expression, with patients in rows or in columns."""
+    immune: TableSource | None = None
+    """Table of immune or other numeric features, with patients in rows or in columns."""
+    subtypes: TableSource | None = None
+    """Table of `patient_id` and `subtype`, or the CMS labels. Discovery's switches imCMS on."""
+    rna_scores: TableSource | None = None
+    """Table of `patient_id` and a probability for each subtype."""
+    traits: TableSource | None = None
+    """Table of `patient_id` and molecular traits, such as MSI or BRAF status."""
+    annotations: StudyPath | None = None
+    """Folder of tumour outlines, named like their slides."""
+    subtyping: CohortSubtyping | None = None
+    """Where this cohort departs from `subtyping`."""
+
+    @model_validator(mode="after")
+    def _has_slides_or_features(self) -> Self:
+        if self.slides and self.features:
+            raise ValueError("give `slides` or `features`, not both")
+        if not (self.slides or self.features):
+            raise ValueError("give its folder of `slides`, or of `features`")
+        return self
+
+    @property
+    def tables(self) -> dict[str, TableSource]:
+        """By key. GDC's follow-up is read along with the clinical table that it lies beside."""
+        tables = {key: source for key, source in self if isinstance(source, TableSource)}
+        if self.clinical and (path := self.clinical.path.with_name(FOLLOW_UP_FILE)).is_file():
+            tables["follow_up"] = TableSource(path=path)
+        return tables
+
+    @property
+    def folder(self) -> Path:
+        """Of its slides, or of the feature files that stand for them."""
+        folder = self.features.path if self.features else self.slides
+        assert folder
+        return folder

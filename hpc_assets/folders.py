@@ -1,7 +1,7 @@
 """Finding a user's files in a folder."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from hpc_assets.errors import StudyError
@@ -11,7 +11,12 @@ _LITTER = {"#recycle", "$recycle.bin", "desktop.ini", "lost+found", "system volu
 CHECK_PATH = "Check the path in study.yaml, and that the disk is mounted."
 
 
-def find_files(folder: Path, suffixes: Collection[str], kind: str) -> list[Path]:
+def find_files(
+    folder: Path,
+    suffixes: Collection[str],
+    kind: str,
+    also: Callable[[Path], bool] = lambda _: False,
+) -> list[Path]:
     """Sorted, from all levels. Links are followed; hidden files and folders are litter."""
 
     def refuse(error: OSError) -> None:
@@ -28,7 +33,7 @@ def find_files(folder: Path, suffixes: Collection[str], kind: str) -> list[Path]
         visited.add(real)
         folders[:] = sorted(name for name in folders if not is_litter(name))
         paths = (Path(parent, name) for name in names if not is_litter(name))
-        found += (path for path in paths if path.suffix.lower() in suffixes)
+        found += (path for path in paths if path.suffix.lower() in suffixes or also(path))
     return sorted(found)
 
 

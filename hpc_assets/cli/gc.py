@@ -66,10 +66,11 @@ def _to_drop(lake: Lake, graph: Graph, names: Sequence[str]) -> list[Release]:
     wanted = dict.fromkeys(name for name in names if name.casefold() not in gone)
     releases = {release.name: release for release in (find_release(lake, n) for n in wanted)}
     current = current_release(lake)
+    refit = "Remove the `release` line from study.yaml, and run" if graph.held else "Run"
     for name, role in (
         (graph.held and graph.held.name, "study.yaml holds it. Remove its `release` line"),
         (published(lake).release, "the catalog serves it. Refit, or run under another release"),
-        (current and current.name, "it is the latest that was fitted. Run `hpc run --refit`"),
+        (current and current.name, f"it is the latest that was fitted. {refit} `hpc run --refit`"),
     ):
         if name in releases:
             raise StudyError(f"The release {name} cannot be dropped, since {role} first.")

@@ -1,5 +1,6 @@
 """Pathology models that need more than their name, and what other tools call them."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,12 +60,14 @@ _ALIASES = {
     "owkin/phikon-v2": ("phikon_v2", "phikon-v2"),
 }
 _BY_ALIAS = {alias: name for name, aliases in _ALIASES.items() for alias in aliases}
+# Some versions of STAMP add digests to the name.
+_DIGESTS = re.compile(r"(-[0-9a-f]{8})+$")
 
 
 def model_id(name: str) -> str:
     """Its id on the hub, or else its name in timm."""
     name = name.strip().removeprefix("hf-hub:").removeprefix("hf_hub:")
-    return _BY_ALIAS.get(name.lower(), name)
+    return _BY_ALIAS.get(_DIGESTS.sub("", name.lower()), name)
 
 
 def canonical_name(name: str) -> str:

@@ -26,6 +26,8 @@ _COVERED_SHARE = 0.9
 _SAYS_NOTHING = re.compile(
     r"(slide|wsi|image|scan)s?|svs|ndpi|tiffs?|dicom|he|h_e|data|raw|(h5_)?files|features?(_.*)?"
     r"|\d+(_\d+)?x_\d+px_\d+px_overlap"
+    # STAMP's output folder ends in a digest. Eight digits are more likely a date.
+    r"|.+_(?!\d{8})[0-9a-f]{8}"
 )
 
 
@@ -176,6 +178,11 @@ def _of_one_kind(scan: Scan, found: list[Candidate]) -> list[Candidate]:
     for each in found:
         if each.features and _kind(each.features) == sizes.most_common(1)[0][0]:
             kept.append(each)
+        elif each.features and not each.features.encoder:
+            scan.skipped[each.folder] = (
+                "These features do not say what made them. To add them as a cohort, state their "
+                "`encoder` and tile size."
+            )
         else:
             scan.skipped[each.folder] = "A study takes features of one encoder and scale only."
     return kept

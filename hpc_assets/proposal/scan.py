@@ -1,4 +1,4 @@
-"""One walk through a folder, which sorts its files by name and opens none."""
+"""One walk through a folder, which sorts its files by name, where that tells."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from hpc_assets.folders import is_litter
 from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES
 from hpc_assets.inputs.outlines.folder import SUFFIXES as OUTLINE_SUFFIXES
 from hpc_assets.progress import log
+from hpc_assets.slides.dicom import is_dicom
 from hpc_assets.slides.files import SLIDE_SUFFIXES
 
 _TABLE_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".gmt"}
@@ -62,7 +63,7 @@ def scan_folder(root: Path) -> Scan:
 
 def _sort(scan: Scan, parent: Path, name: str) -> None:
     suffix = Path(name.lower()).suffix
-    if suffix in SLIDE_SUFFIXES:
+    if suffix in SLIDE_SUFFIXES or is_dicom(parent / name):
         scan.slides[parent].append(parent / name)
     elif suffix in FEATURE_SUFFIXES:
         scan.features[parent].append(parent / name)

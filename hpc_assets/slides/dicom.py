@@ -1,6 +1,7 @@
 """Which DICOM files form a slide. OpenSlide joins those of one folder that share a series id."""
 
 import os
+import re
 from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
@@ -8,10 +9,20 @@ from pathlib import Path
 from hpc_assets.folders import is_litter
 
 _SERIES_ID = 0x0020_000E
+# DICOM media give their files no suffix, and archives name them by their dotted ids.
+_MAY_BE_DICOM = re.compile(r"(\.\d+|\.dicom)?")
 
 
 def is_dicom(path: Path) -> bool:
-    return path.suffix.lower() == ".dcm"
+    if not _MAY_BE_DICOM.fullmatch(suffix := path.suffix.lower()):
+        return suffix == ".dcm"
+    try:
+        if path.name.upper() == "DICOMDIR" or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    except OSError:
+        return False
 
 
 def files_in(folder: Path) -> list[Path]:

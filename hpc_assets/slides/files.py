@@ -26,8 +26,8 @@ SLIDE_SUFFIXES = TIFF_SUFFIXES | _VENDORS_SUFFIXES | set(UNSUPPORTED_FORMATS)
 
 
 def find_slide_files(folder: Path) -> list[Path]:
-    """By name alone, so a DICOM series is still several files."""
-    if found := find_files(folder, SLIDE_SUFFIXES, "slide"):
+    """A DICOM series is still several files."""
+    if found := find_files(folder, SLIDE_SUFFIXES, "slide", also=dicom.is_dicom):
         return found
     raise StudyError(f"The slide folder {folder} holds no slides. {CHECK_PATH}")
 
@@ -56,7 +56,7 @@ def stamp(slide: Path) -> list[int]:
 
 
 def file_stamp(file: Path) -> list[int]:
-    """For one of `find_slide_files`. It opens nothing."""
+    """For one of `find_slide_files`. It reads no series id."""
     return _stamp([file]) if dicom.is_dicom(file) else stamp(file)
 
 

@@ -1,5 +1,8 @@
 """What a slide says about itself, and whether its pixel size can be trusted."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +19,9 @@ MAX_SIDE_PX = 1_000_000
 LEVEL_TOLERANCE = 1.05
 _FINEST_REAL_MPP = 0.05
 _STATE_MPP = "Give the true value in the manifest's `mpp` column."
+
+# Its remarks on a damaged file do not name the file, as the errors here do.
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 class BadSlideError(Exception):
@@ -42,8 +48,14 @@ def open_slide(path: Path) -> openslide.AbstractSlide:
     """Whichever reader it has, a region that cannot be decoded raises `OpenSlideError`."""
     if name := UNSUPPORTED_FORMATS.get(path.suffix.lower()):
         raise BadSlideError(f"{name} is not supported. Convert the slide to OME-TIFF or SVS.")
-    try:
+    with _explained(path):
         return _open_series(path) if is_series(path) else _open_file(path)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnusableTiffError as error:
         raise BadSlideError(f"This {_kind(path)} file {error}") from error
     except (openslide.OpenSlideError, OSError) as error:
@@ -85,6 +97,17 @@ def _open_file(path: Path) -> openslide.AbstractSlide:
     return TiffSlide(path, seen)
 
 
+def _refuse_what_openslide_overlooks(path: Path, slide: openslide.OpenSlide) -> None:
+    if is_series(path):
+        # The finest level's file may end early, while the others serve for tiling.
+        width, height = slide.dimensions
+        slide.read_region((width - 1, height - 1), 0, (1, 1))
+    elif slide.properties["openslide.vendor"] == "generic-tiff":
+        from hpc_assets.slides.tiff import refuse_misread
+
+        refuse_misread(path)
+
+
 def _kind(path: Path) -> str:
     if is_series(path):
         return "DICOM"
@@ -107,6 +130,9 @@ def read_header(path: Path) -> Header:
             raise BadSlideError(
                 f"{width:,} x {height:,} px is past the limit of {MAX_SIDE_PX:,} a side. Split it."
             )
+        if isinstance(slide, openslide.OpenSlide):
+            with _explained(path):
+                _refuse_what_openslide_overlooks(path, slide)
         names = ("openslide.mpp-x", "openslide.mpp-y", "openslide.objective-power")
         mpp_x, mpp_y, power = (float(slide.properties.get(name, 0)) or None for name in names)
         return Header(

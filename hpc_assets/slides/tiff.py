@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -16,9 +16,10 @@ from PIL import Image
 from tifffile import EXTRASAMPLE, RESUNIT, TiffFile, TiffPage
 
 from hpc_assets.slides.ome import Scan, UnusableTiffError, is_ome, read_scan
-from hpc_assets.slides.tiff_levels import read_levels, segment_shape
+from hpc_assets.slides.tiff_levels import read_levels, refuse_planes, segment_shape
 
 _CACHE_PX = 16_000_000
+_SAMPLED_PX = 64_000_000
 _MICROMETRES: dict[int, float] = {RESUNIT.INCH: 25_400, RESUNIT.CENTIMETER: 10_000}
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
@@ -46,6 +47,25 @@ class TiffSlide(AbstractSlide):
         self._shift = max(0, min(bits, base.bitspersample) - 8)
         cached = max(len(self._levels[0]), _CACHE_PX // math.prod(segment_shape(base)))
         self._segment = lru_cache(cached)(self._decode)
+        if self._shift and self._is_dim():
+            self.close()
+            raise UnusableTiffError(
+                f"uses under half the range of its {self._shift + 8} bits, so it would be read too "
+                "dark. Export it as 8-bit RGB, or as OME-TIFF with its true SignificantBits."
+            )
+
+    def _is_dim(self) -> bool:
+        """Glass is near the top of the range. A 12-bit camera's 16-bit file never gets there."""
+        page, brightest = self._levels[-1][0], 0
+        stored = np.flatnonzero(page.databytecounts)
+        step = 1 + len(stored) * math.prod(segment_shape(page)) // _SAMPLED_PX
+        for index in stored[::step].tolist():
+            with suppress(OpenSlideError):
+                if (pixels := self._segment(self.level_count - 1, 0, index)) is not None:
+                    brightest = max(brightest, int(pixels[..., :3].max()))
+            if brightest >= 128:
+                return False
+        return brightest > 0
 
     @classmethod
     def detect_format(cls, filename: Any) -> str | None:
@@ -125,6 +145,19 @@ class TiffSlide(AbstractSlide):
         if pixels.dtype != np.uint8:
             pixels = np.minimum(pixels >> self._shift, 255)
         return np.asarray(pixels, np.uint8)
+
+
+def refuse_misread(path: Path) -> None:
+    """Of a plain TIFF, OpenSlide takes the first plane and the top 8 bits, whatever they hold."""
+    try:
+        with TiffFile(path) as tiff:
+            refuse_planes(tiff.pages, first := tiff.pages.first)
+        if first.bitspersample > 8:
+            TiffSlide(path, {}).close()
+    except UnusableTiffError:
+        raise
+    except Exception:  # What tifffile cannot parse is left to OpenSlide, which can.
+        return
 
 
 def _spans(start: int, length: int, step: int, limit: int) -> list[tuple[int, slice, slice]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffPage, TiffPages
+from tifffile import COMPRESSION, PHOTOMETRIC, TIFF, TiffFile, TiffFrame, TiffPage, TiffPages
 
 from hpc_assets.slides.ome import NOT_BRIGHTFIELD, Scan, UnusableTiffError
 
@@ -21,11 +21,7 @@ def read_levels(tiff: TiffFile, scan: Scan | None) -> list[Level]:
     else:
         pages = [page.aspage() for page in tiff.pages]
         base = max(pages, key=lambda page: page.imagewidth * page.imagelength)
-        if (count := sum(page.shape == base.shape for page in pages)) > 1:
-            raise UnusableTiffError(
-                f"holds {count} planes of unknown meaning. Export it as OME-TIFF, or as one RGB "
-                "image."
-            )
+        refuse_planes(pages, base)
         # Labels and photographs of the slide are stored in strips.
         pyramids = [_pyramid(base, (page for page in pages if page.is_tiled))]
     levels = list(zip(*pyramids, strict=True))
@@ -34,6 +30,13 @@ def read_levels(tiff: TiffFile, scan: Scan | None) -> list[Level]:
             _check_colours(page, is_one_colour=len(level) > 1)
             _check_storage(page)
     return levels
+
+
+def refuse_planes(pages: Iterable[TiffPage | TiffFrame], base: TiffPage) -> None:
+    if (count := sum(page.shape == base.shape for page in pages)) > 1:
+        raise UnusableTiffError(
+            f"holds {count} planes of unknown meaning. Export it as OME-TIFF, or as one RGB image."
+        )
 
 
 def _pyramid(base: TiffPage, others: Iterable[TiffPage]) -> list[TiffPage]:

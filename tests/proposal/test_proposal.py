@@ -139,6 +139,16 @@ def test_feature_jobs(tmp_path):
     assert "its tiles lie 512 px apart" in text
 
 
+def test_stamps_digests_name_neither_a_cohort_nor_an_encoder(tmp_path):
+    write_stamp(tmp_path / "north/mahmood-uni-02c53cf3/p1.h5", FEATURES)
+    write_stamp(tmp_path / "south/mahmood-uni-02c53cf3/q1.h5", FEATURES, "mahmood-uni-77ffbca1")
+    write_stamp(tmp_path / "batch-20240115/r1.h5", FEATURES)
+    write_clam(tmp_path / "clam/h5_files/s1.h5", FEATURES)
+    study, text = proposed(tmp_path)
+    assert set(study.cohorts) == {"north", "south", "batch-20240115"}
+    assert "do not say what made them" in text
+
+
 @pytest.mark.parametrize(
     "name",
     ["007", "no", "null", "1e3", 'it\'s "x"', "a: b", "a #b", "~", "Zürich [1]", "a\nseed: 9"],

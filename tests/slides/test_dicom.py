@@ -55,6 +55,18 @@ def test_a_series_is_one_slide_named_after_its_folder_and_keyed_by_all_its_files
     assert len(set(hashes)) == 3
 
 
+@pytest.mark.parametrize("names", [("I1", "I2"), ("1.2.3.1", "1.2.3.2"), ("a.DICOM", "b.dcm")])
+def test_a_series_needs_no_suffix(tmp_path, tissue, names):
+    write_series(folder := tmp_path / "case", "a", "1.2.3", tissue(64, 64))
+    before = content_hash(folder)
+    for file, name in zip(sorted(folder.iterdir()), names, strict=True):
+        file.rename(folder / name)
+    (tmp_path / "README").write_text("No slide. " * 20)
+    (tmp_path / "DICOMDIR").write_bytes(bytes(128) + b"DICM")
+    assert find_slides(tmp_path) == [folder]
+    assert (content_hash(folder), read_header(folder).downsamples) == (before, (1, 2))
+
+
 def test_series_that_share_a_folder_are_apart(tmp_path, tissue):
     folder = tmp_path / "both"
     write_series(folder, "a", "1.2.3", tissue(64, 64))
@@ -80,6 +92,9 @@ def test_a_series_is_refused_until_its_finest_level_has_arrived(tmp_path, tissue
     fine.write_bytes(whole[:140])
     assert find_slides(tmp_path) == [folder]
     with pytest.raises(BadSlideError, match=r"a-fine\.dcm has no DICOM header.*copy it again"):
+        read_header(folder)
+    fine.write_bytes(whole[:-1000])
+    with pytest.raises(BadSlideError, match="copy it again"):
         read_header(folder)
     fine.write_bytes(whole)
     assert read_header(folder).width == 64

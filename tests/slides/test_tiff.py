@@ -161,6 +161,21 @@ def test_what_is_not_one_brightfield_image_is_refused(path, shape, metadata, rea
         read_header(path)
 
 
+@pytest.mark.parametrize("name", ["a.ome.tif", "a.tif"])
+@pytest.mark.parametrize("factor", [4, 16, 64])
+def test_sixteen_bits_that_hold_fewer_are_not_read_dark(tmp_path, rgb, factor, name):
+    tifffile.imwrite(path := tmp_path / name, rgb.astype("u2") * factor, metadata=HALF, **TILED)
+    with pytest.raises(BadSlideError, match=r"half the range of its 16 bits.*SignificantBits"):
+        read_header(path)
+
+
+def test_a_plain_stack_is_not_read_at_its_first_plane(tmp_path, rgb):
+    tifffile.imwrite(path := tmp_path / "a.tif", np.stack([rgb // 2, rgb, rgb // 3]), **TILED)
+    assert openslide.OpenSlide.detect_format(path) == "generic-tiff"
+    with pytest.raises(BadSlideError, match="3 planes"):
+        read_header(path)
+
+
 def test_entities_are_not_expanded(path, rgb):
     tifffile.imwrite(path, rgb, metadata=HALF, **TILED)
     declared = '<!DOCTYPE OME [<!ENTITY size "0.5">]><OME '

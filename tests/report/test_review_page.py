@@ -31,8 +31,8 @@ def test_a_card_and_the_section_tell_what_was_said():
     assert ["a, assessor 1", "5 of 5", "100% (47.8% to 100%)"] in shown.rows("hpc-1")
     first, _, home, other, between = shown.rows("review")
     assert first[:3] == ["HPC 0 Adipose", "fat\N{NO-BREAK SPACE}100%", "Consensus"]
-    assert home == ["home", "assessor 1", "0 of 4", "0% (0% to 60.2%)", "0 of 1", "3.5"]
-    assert (other[2], other[4]) == ("6 of 7", "1 of 2")
+    assert home == ["home", "assessor 1", "0 of 4", "4", "0% (0% to 60.2%)", "0 of 1", "3.5"]
+    assert (other[2], other[5]) == ("6 of 7", "1 of 2")
     assert between == ["a and home", "assessor 1", "1", "\N{EN DASH}", "100%", "0%"]
     assert "Described HPCs: 2 of 2. With a consensus: 1." in shown.text("review")
     assert "Super-cluster Normal 0 Adipose" in shown.text("cards")

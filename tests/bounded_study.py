@@ -3,6 +3,7 @@
 import numpy as np
 import tifffile
 
+from tests.leica import leica_xml
 from tests.study_folder import StudyFolder
 
 ORIGIN = (300, 200)
@@ -26,17 +27,6 @@ LAYOUT = (
 )
 """A letter for each tile. It has holes, tiles that meet at a corner, and no symmetry."""
 SLIDES = tuple(f"scan{number}" for number in range(4))
-
-_XML = """<?xml version="1.0"?>
-<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
-<collection sizeX="1000000" sizeY="700000"><barcode>eA==</barcode><image>
-<creationDate>2020-01-01T00:00:00Z</creationDate><device model="synthetic" version="1"/>
-<pixels sizeX="{w}" sizeY="{h}"><dimension sizeX="{w}" sizeY="{h}" r="0" ifd="0"/></pixels>
-<view sizeX="{w}000" sizeY="{h}000" offsetX="{x}000" offsetY="{y}000"/>
-<scanSettings><objectiveSettings><objective>10</objective></objectiveSettings>
-<illuminationSettings><numericalAperture>0.4</numericalAperture>
-<illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings>
-</image></collection></scn>"""
 
 
 def bounded_study(folder):
@@ -72,7 +62,7 @@ def _write_scan(path, random):
         path,
         (plain + grain).astype(np.uint8),
         tile=(128, 128),
-        description=_XML.format(w=width, h=height, x=ORIGIN[0], y=ORIGIN[1]),
+        description=leica_xml((width, height), ORIGIN, 1, (1_000_000, 700_000)),
         metadata=None,
         resolution=(10_000, 10_000),
         resolutionunit="centimeter",

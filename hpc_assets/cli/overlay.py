@@ -10,13 +10,11 @@ from hpc_assets.errors import StudyError
 from hpc_assets.inputs.feature_files import FEATURE_SUFFIXES
 from hpc_assets.inputs.near import NearIds
 from hpc_assets.inputs.spelling import listed
-from hpc_assets.lake.catalog import ensure_served, published
-from hpc_assets.lake.commit import Address
 from hpc_assets.lake.files import write_atomically
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.schema import Table
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.inputs.intake import SLIDES
+from hpc_assets.pipeline.served import Served
 from hpc_assets.pipeline.subtypes.overlays import called_slides, slide_pictures
 from hpc_assets.pipeline.subtypes.tables import SUBTYPE_CLASSES, SUBTYPE_TILES
 from hpc_assets.report.figures.saving import house_style
@@ -25,22 +23,6 @@ from hpc_assets.report.figures.subtypes.overlays import draw_overlays
 
 _LONGEST_PX = 1600
 _DPI = 300
-
-
-class _Served:
-    """The tables that `hpc sql` shows, which agree with each other even during a run."""
-
-    def __init__(self, lake: Lake, graph: Graph) -> None:
-        ensure_served(lake, graph)
-        self._lake, self._graph, self._commits = lake, graph, published(lake).commits
-
-    def read(self, table: Table) -> pl.DataFrame:
-        tables = (commit.tables for commit in self._commits.values())
-        return self._lake.read(table, [each[table.name] for each in tables if table.name in each])
-
-    def shard(self, table: Table, cohort: str, slide_id: str) -> Path:
-        commit = self._commits[str(Address(self._graph.writer[table].name, cohort))]
-        return self._lake.root / commit.tables[table.name].files[slide_id]
 
 
 def write_overlay(lake: Lake, graph: Graph, slide_id: str, cohort: str | None, out: Path) -> None:
@@ -60,12 +42,12 @@ def write_overlay(lake: Lake, graph: Graph, slide_id: str, cohort: str | None, o
             f"The study calls no subtypes. Set cohorts.{study.discovery}.subtypes in study.yaml, "
             "and run `hpc run`."
         )
-    served = _Served(lake, graph)
+    served = Served(lake, graph)
     slide = _find(served, slide_id, cohort)
     shard = served.shard(SUBTYPE_TILES, slide["cohort"], slide_id)
     pictures = slide_pictures(lake.root, slide, shard, _LONGEST_PX)
     row = pl.DataFrame([slide | pictures.row(0, named=True)])
-    classes = served.read(SUBTYPE_CLASSES).sort("position")["subtype"].to_list()
+    classes = served.read_all(SUBTYPE_CLASSES).sort("position")["subtype"].to_list()
     heading = Heading(f"Subtypes across a slide of {slide['cohort']}", "", study.synthetic)
     with house_style():
         figure = draw_overlays(row, classes, heading=heading)
@@ -74,8 +56,8 @@ def write_overlay(lake: Lake, graph: Graph, slide_id: str, cohort: str | None, o
     print(f"Wrote {out}")
 
 
-def _find(served: _Served, slide_id: str, cohort: str | None) -> dict[str, Any]:
-    called, known = called_slides(served.read), served.read(SLIDES)
+def _find(served: Served, slide_id: str, cohort: str | None) -> dict[str, Any]:
+    called, known = called_slides(served.read_all), served.read_all(SLIDES)
     if called.is_empty():
         raise StudyError(
             "No slide has a subtype call yet. Run `hpc run`; if you have, `hpc sql 'FROM "

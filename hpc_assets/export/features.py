@@ -50,7 +50,7 @@ def _sources(served: Served) -> Iterator[_Source]:
         pack, tiling = packs.get(slide[:2]), served.commit(TILES, slide.cohort)
         is_cut_here = tiling and not served.study.cohorts[slide.cohort].features
         tile_px = tiling.settings["tiling.tile_px"] if tiling and is_cut_here else None
-        content = pack.key if pack else Lake.shard_key(served.shard(EMBEDDINGS, slide))
+        content = pack.key if pack else Lake.shard_key(served.shard(EMBEDDINGS, *slide[:2]))
         key = digest(_VERSION, served.encoder, slide.mpp, content)
         yield _Source(slide, served.encoder, tile_px, pack, key)
 

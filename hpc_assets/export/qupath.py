@@ -17,15 +17,13 @@ from hpc_assets.export.request import Request
 from hpc_assets.export.slide_folder import KEY, FileType, SlideFile, export_slide_files
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.releases import name_clustering
 from hpc_assets.lake.store import Lake, read_files
-from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS
+from hpc_assets.pipeline.hpcs.atlas import TILE_HPCS
 from hpc_assets.pipeline.images.tiles import TILES
 from hpc_assets.pipeline.inputs.slide_headers import SLIDE_HEADERS
-from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
 from hpc_assets.pipeline.reviews.journal import read_log
 from hpc_assets.pipeline.served import Served, Slide
-from hpc_assets.report.figures.colours import ARTEFACT, hpc_colour
+from hpc_assets.report.figures.colours import ARTEFACT, channels_of, hpc_colour
 
 _VERSION = 1
 # The key comes first, so that it is found without reading the polygons.
@@ -50,7 +48,7 @@ def export_qupath(lake: Lake, graph: Graph, request: Request) -> None:
     slides, sources = served.slides(request.cohort), dict(_sources(served))
     # Tiles that only wait for their labels would pass for artefacts.
     waiting = [slide for slide in slides if slide not in sources]
-    if waiting or served.read(CHOSEN_RESOLUTION).is_empty():
+    if waiting or served.resolution is None:
         cohort = (waiting or slides)[0].cohort
         raise StudyError(f"The tiles of {cohort} have no reported HPCs yet. Run `hpc run`.")
     hpcs, files = _reported(served), {}
@@ -82,11 +80,9 @@ def merged(tiles: pl.DataFrame) -> Any:
 
 
 def _reported(served: Served) -> _Hpcs:
-    atlas, resolution = served.stored(ATLAS), float(served.read(CHOSEN_RESOLUTION).item())
-    assert atlas
-    clustering = name_clustering(atlas.key, resolution)
-    labels = labels_of(read_log(served.lake.root).of(Description, clustering))
-    return _Hpcs(clustering, resolution, labels, served.study.synthetic)
+    assert served.resolution
+    labels = labels_of(read_log(served.lake.root).of(Description, served.clustering))
+    return _Hpcs(served.clustering, served.resolution, labels, served.study.synthetic)
 
 
 def _sources(served: Served) -> Iterator[tuple[Slide, _Source]]:
@@ -99,7 +95,7 @@ def _sources(served: Served) -> Iterator[tuple[Slide, _Source]]:
     }
     for slide in served.slides(None):
         if (labels := served.stored(TILE_HPCS, slide.cohort)) and slide.slide_id in labels.files:
-            shards = served.shard(TILES, slide), served.shard(TILE_HPCS, slide)
+            shards = served.shard(TILES, *slide[:2]), served.shard(TILE_HPCS, *slide[:2])
             yield slide, _Source(*shards, origins.get(slide[:2], (0, 0)))
 
 
@@ -131,7 +127,7 @@ def _properties(hpcs: _Hpcs, hpc: int | None) -> dict[str, object]:
     return {
         "objectType": "annotation",
         **({"name": hpcs.labels[hpc]} if hpc is not None and hpc in hpcs.labels else {}),
-        "classification": {"name": name, "color": list(bytes.fromhex(colour[1:]))},
+        "classification": {"name": name, "color": channels_of(colour).tolist()},
         "isLocked": True,
         "metadata": {"clustering": hpcs.clustering, "synthetic": str(hpcs.is_synthetic).lower()},
     }

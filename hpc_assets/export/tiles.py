@@ -6,17 +6,15 @@ from typing import Any
 import polars as pl
 
 from hpc_assets.assessment.answers import Description
-from hpc_assets.assessment.pooling import by_hpc, pool
+from hpc_assets.assessment.pooling import labels_of
 from hpc_assets.errors import StudyError
 from hpc_assets.export.destination import atomic_path, megabytes, require_suffix
 from hpc_assets.export.h5ad import Block, write_h5ad
 from hpc_assets.export.request import Request
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.releases import name_clustering
 from hpc_assets.lake.store import Lake, read_files
 from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS
 from hpc_assets.pipeline.hpcs.maps import SUPER_CLUSTERS
-from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
 from hpc_assets.pipeline.reviews.journal import read_log
 from hpc_assets.pipeline.served import Served, Slide
 from hpc_assets.progress import progress
@@ -39,16 +37,16 @@ def export_anndata(lake: Lake, graph: Graph, request: Request) -> None:
 
 class _LabelledTiles:
     def __init__(self, served: Served, slides: list[Slide]) -> None:
-        chosen = served.read(CHOSEN_RESOLUTION)
         for cohort in dict.fromkeys(slide.cohort for slide in slides):
             # Tiles that only wait for their labels would pass for artefacts.
             labels = served.stored(TILE_HPCS, cohort)
-            if chosen.is_empty() or not (labels and labels.files):
+            if served.resolution is None or not (labels and labels.files):
                 raise StudyError(
                     f"The tiles of {cohort} have no reported HPCs yet. Run `hpc run`, or write "
                     "their vectors alone with `hpc export features`."
                 )
-        self._served, self._resolution = served, float(chosen.item())
+        assert served.resolution
+        self._served, self._resolution = served, served.resolution
         self._ids = {name: _enum(sorted({getattr(s, name) for s in slides})) for name in _IDS}
         hpcs = served.read(ATLAS).group_by("resolution").agg(pl.col("hpc").sort())
         self._hpcs: dict[float, list[int]] = dict(sorted(hpcs.rows()))
@@ -59,19 +57,15 @@ class _LabelledTiles:
         self._group_of = {
             h: super_cluster_name(g) for h, g in groups["hpc", "super_cluster"].rows()
         }
-        atlas = served.stored(ATLAS)
-        assert atlas
-        self._clustering = name_clustering(atlas.key, self._resolution)
         # From the journal, as the catalog has them: a label waits for no run.
-        described = by_hpc(read_log(served.lake.root).of(Description, self._clustering))
-        self._label_of = {hpc: pool(each).label for (_, hpc), each in described.items()}
+        self._label_of = labels_of(read_log(served.lake.root).of(Description, served.clustering))
         self._label_type = _enum(sorted(set(self._label_of.values())))
 
     def description(self) -> dict[str, Any]:
         served = self._served
         facts = {
             "release": served.release or "",
-            "clustering": self._clustering,
+            "clustering": served.clustering,
             "resolution": self._resolution,
             "encoder": served.encoder,
             "synthetic": served.study.synthetic,
@@ -83,7 +77,7 @@ class _LabelledTiles:
 
     def block(self, slide: Slide) -> Block:
         tiles, vectors = self._served.embedded_tiles(slide)
-        labels = read_files([self._served.shard(TILE_HPCS, slide)])
+        labels = read_files([self._served.shard(TILE_HPCS, *slide[:2])])
         by_resolution = {
             resolution: tiles.join(
                 labels.filter(resolution=resolution), "tile_id", "left", maintain_order="left"

@@ -13,12 +13,15 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.catalog import ensure_served, published
 from hpc_assets.lake.commit import Address, Commit, Stored
 from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.releases import name_clustering
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.store import Lake, read_files
+from hpc_assets.pipeline.hpcs.atlas import ATLAS
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, SLIDE_FEATURES, read_vectors
 from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TILES
 from hpc_assets.pipeline.inputs.intake import SLIDES
+from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
 
 
 class Slide(NamedTuple):
@@ -51,15 +54,20 @@ class Served:
     def read(self, table: Table, cohort: str | None = None) -> pl.DataFrame:
         return self.lake.read(table, filter(None, [self.stored(table, cohort)]))
 
-    def shard(self, table: Table, slide: Slide) -> Path:
-        stored = self.stored(table, slide.cohort)
+    def read_all(self, table: Table) -> pl.DataFrame:
+        """Of every cohort and fold."""
+        tables = (commit.tables for commit in self._commits.values())
+        return self.lake.read(table, [each[table.name] for each in tables if table.name in each])
+
+    def shard(self, table: Table, cohort: str, slide_id: str) -> Path:
+        stored = self.stored(table, cohort)
         assert stored
-        return self.lake.root / stored.files[slide.slide_id]
+        return self.lake.root / stored.files[slide_id]
 
     def embedded_tiles(self, slide: Slide) -> tuple[pl.DataFrame, NDArray[np.float32]]:
         """Each tile's id and box, and its embedding."""
-        tile_ids, vectors = read_vectors(self.shard(EMBEDDINGS, slide))
-        tiles = read_files([self.shard(TILES, slide)], "tile_id", "x", "y", "size")
+        tile_ids, vectors = read_vectors(self.shard(EMBEDDINGS, *slide[:2]))
+        tiles = read_files([self.shard(TILES, *slide[:2])], "tile_id", "x", "y", "size")
         return tile_ids.to_frame().join(tiles, on="tile_id", maintain_order="left"), vectors
 
     def slides(self, cohort: str | None) -> list[Slide]:
@@ -93,6 +101,16 @@ class Served:
             )
         if empty := sorted(set(self.cohorts(cohort)) - {slide.cohort for slide in slides}):
             print(f"Cohorts left out for want of embeddings: {', '.join(empty)}.")
+
+    @cached_property
+    def resolution(self) -> float | None:
+        return next(iter(self.read(CHOSEN_RESOLUTION)["resolution"]), None)
+
+    @cached_property
+    def clustering(self) -> str:
+        """Empty until there are HPCs."""
+        atlas = self.stored(ATLAS)
+        return name_clustering(atlas.key, self.resolution) if atlas and self.resolution else ""
 
     @cached_property
     def encoder(self) -> str:

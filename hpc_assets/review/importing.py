@@ -162,11 +162,11 @@ def _todays_numbers(shown: Shown) -> _Numbers:
 
 
 def _earlier_numbers(shown: Shown, log: Log) -> _Numbers:
-    lake = shown.served.lake
+    releases = all_releases(lake := shown.served.lake)
     names = {entry.answer.clustering for entry in log.entries.values()}
-    names |= {release.clustering for release in all_releases(lake) if release.clustering}
+    names |= {release.clustering for release in releases if release.clustering}
     numbers: _Numbers = {("hpc" if name[0] == "h" else "cluster", name): None for name in names}
-    for release in all_releases(lake):
+    for release in releases:
         commits = (c for c in release.commits.values() if c.address.fold in (None, "all"))
         tables = (ARTEFACT_CLUSTERS, ATLAS, CHOSEN_RESOLUTION)
         found = {

@@ -107,5 +107,5 @@ def _named(hpc: int, labels: Mapping[int, str]) -> str:
 
 
 def _diverging(value: float) -> str:
-    full = np.array(list(bytes.fromhex((colours.RED if value > 0 else colours.BLUE)[1:])))
+    full = colours.channels_of(colours.RED if value > 0 else colours.BLUE)
     return "#" + bytes(np.round(255 + (full - 255) * abs(value)).astype(np.uint8)).hex()

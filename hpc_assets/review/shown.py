@@ -8,7 +8,6 @@ import polars as pl
 
 from hpc_assets.lake.duck import run_file
 from hpc_assets.lake.packs import Pack
-from hpc_assets.lake.releases import name_clustering
 from hpc_assets.lake.schema import Table
 from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_GALLERY, ARTEFACTS
 from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS
@@ -16,7 +15,6 @@ from hpc_assets.pipeline.hpcs.gallery import HPC_GALLERY
 from hpc_assets.pipeline.hpcs.maps import SUPER_CLUSTERS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING
 from hpc_assets.pipeline.inputs.intake import SLIDES
-from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION
 from hpc_assets.pipeline.served import Served
 from hpc_assets.report.figures.colours import super_cluster_name
 
@@ -40,20 +38,11 @@ class Hpc(NamedTuple):
 class Shown:
     def __init__(self, served: Served) -> None:
         self.served, self.study = served, served.study
+        self.resolution, self.clustering = served.resolution, served.clustering
         self.read = cache(served.read)
         self.slides = cache(self._slides)
         self.test_tiles = cache(self._test_tiles)
         self._spans = lru_cache(4096)(self._read_spans)
-
-    @cached_property
-    def resolution(self) -> float | None:
-        return next(iter(self.read(CHOSEN_RESOLUTION)["resolution"]), None)
-
-    @cached_property
-    def clustering(self) -> str:
-        """Empty until there are HPCs."""
-        atlas = self.served.stored(ATLAS)
-        return name_clustering(atlas.key, self.resolution) if atlas and self.resolution else ""
 
     @cached_property
     def hpcs(self) -> list[Hpc]:

@@ -78,7 +78,7 @@ def super_cluster_name(number: int) -> str:
 
 def ink_on(colour: str) -> str:
     """Black or white, whichever reads better on a hex colour."""
-    lightness = _oklab(_rgb(colour))[0]
+    lightness = _oklab(channels_of(colour))[0]
     return "#000000" if lightness > 0.6 else "#ffffff"
 
 
@@ -93,15 +93,17 @@ def _palette(taken: tuple[str, ...] = ()) -> list[str]:
     rgb, lab = rgb[is_usable], lab[is_usable]
     nearest = np.full(len(lab), np.inf)
     for colour in taken:
-        nearest = np.minimum(nearest, np.linalg.norm(lab - _oklab(_rgb(colour)), axis=1))
-    chosen = [int(nearest.argmax() if taken else np.abs(rgb - _rgb(BLUE)).sum(axis=1).argmin())]
+        nearest = np.minimum(nearest, np.linalg.norm(lab - _oklab(channels_of(colour)), axis=1))
+    chosen = [
+        int(nearest.argmax() if taken else np.abs(rgb - channels_of(BLUE)).sum(axis=1).argmin())
+    ]
     while len(chosen) < _PALETTE_SIZE:
         nearest = np.minimum(nearest, np.linalg.norm(lab - lab[chosen[-1]], axis=1))
         chosen.append(int(nearest.argmax()))
     return ["#" + bytes(colour).hex() for colour in rgb[chosen].tolist()]
 
 
-def _rgb(colour: str) -> NDArray[np.int64]:
+def channels_of(colour: str) -> NDArray[np.int64]:
     return np.array(list(bytes.fromhex(colour[1:])))
 
 

@@ -11,19 +11,8 @@ from hpc_assets.demo.slide_file import write_slide
 from hpc_assets.errors import StudyError
 from hpc_assets.pipeline import spreading
 from hpc_assets.workers import Lost
+from tests.leica import leica_xml
 from tests.study_folder import StudyFolder
-
-# A scan of 256 px at 0.5 um/px, 300 px from the glass's left edge and 200 px from its top.
-LEICA = """<?xml version="1.0"?>
-<scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">
-<collection sizeX="500000" sizeY="500000"><barcode>eA==</barcode><image>
-<creationDate>2020-01-01T00:00:00Z</creationDate><device model="synthetic" version="1"/>
-<pixels sizeX="256" sizeY="256"><dimension sizeX="256" sizeY="256" r="0" ifd="0"/></pixels>
-<view sizeX="128000" sizeY="128000" offsetX="150000" offsetY="100000"/>
-<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings>
-<illuminationSettings><numericalAperture>0.4</numericalAperture>
-<illuminationSource>brightfield</illuminationSource></illuminationSettings></scanSettings>
-</image></collection></scn>"""
 
 
 def square(side, name="Tumor"):
@@ -42,7 +31,7 @@ def outlined(tmp_path_factory):
         folder / "slides/leica.scn",
         np.zeros((256, 256, 3), np.uint8),
         tile=(128, 128),
-        description=LEICA,
+        description=leica_xml((256, 256), (300, 200), 0.5, (500_000, 500_000)),
         metadata=None,
         resolution=(20_000, 20_000),
         resolutionunit="centimeter",

@@ -1,0 +1,121 @@
+"""Measuring contestants, each in a fresh process on the same cores."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from hpc_assets.progress import log
+
+ROOT = Path(__file__).parents[1]
+_REQUIREMENTS = ROOT / "benchmarks" / "peers" / "requirements.txt"
+_SECONDS_BETWEEN_SAMPLES = 0.1
+
+
+@dataclass(frozen=True)
+class Run:
+    contestant: str
+    arguments: dict[str, Any]
+    parts: dict[str, float]
+    """Seconds on the contestant's clock."""
+    peak_gb: float
+    """The largest sum of resident sizes over the process and its children, in 10^9 bytes."""
+    facts: dict[str, Any]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of the table in docs/performance.md."""
+
+    stage: str
+    us: str
+    peer: str = ""
+    ratio: float | None = None
+    limit: str = ""
+    agreement: str = ""
+    is_met: bool | None = None
+    """Of the limit and the agreement together. None if it was not run, or has no limit."""
+
+
+@dataclass
+class Bench:
+    folder: Path
+    """Inputs and the peers' environment are made here once, and kept."""
+    is_quick: bool = False
+    """Small inputs, which show that a stage runs and agrees, and say little of speed."""
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def cores(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def place(self, name: str) -> Path:
+        folder = self.folder / ("quick" if self.is_quick else "full") / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def run(self, contestant: str, *, apart: bool = False, **arguments: Any) -> Run:
+        """`contestant` is like `ours.atlas:fit`. With `apart`, it runs in the peers' environment."""
+        python = self._peers_python if apart else sys.executable
+        given = json.dumps(arguments, default=os.fspath)
+        log.info(f"Running {contestant} {given}")
+        with TemporaryDirectory() as folder:
+            result = Path(folder, "result.json")
+            command = [python, "-m", "benchmarks.contestant", contestant, given, str(result)]
+            peak_gb = _peak_gb(command)
+            run = Run(
+                contestant, json.loads(given), peak_gb=peak_gb, **json.loads(result.read_text())
+            )
+        log.info(f"{contestant}: {describe(run)}")
+        self.runs.append(run)
+        return run
+
+    @cached_property
+    def _peers_python(self) -> str:
+        environment, wanted = self.folder / "peers", _REQUIREMENTS.read_text()
+        python, installed = str(environment / "bin" / "python"), environment / "requirements.txt"
+        if not (installed.exists() and installed.read_text() == wanted):
+            log.info(f"Installing the peers in {environment}")
+            subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-qr", _REQUIREMENTS], check=True)
+            installed.write_text(wanted)
+        return python
+
+
+def describe(run: Run) -> str:
+    return f"{duration(run.seconds)}, {run.peak_gb:.1f} GB"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+
+
+def _peak_gb(command: list[str]) -> float:
+    """Runs the command to its end."""
+    # wandb, which hs2p imports, must not report the run anywhere.
+    environment = os.environ | {"WANDB_MODE": "disabled", "NO_ALBUMENTATIONS_UPDATE": "1"}
+    child, peak = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=sys.stderr), 0
+    process = psutil.Process(child.pid)
+    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+        with suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, sum(each.memory_info().rss for each in family))
+        time.sleep(_SECONDS_BETWEEN_SAMPLES)
+    child.returncode = os.waitstatus_to_exitcode(ended[1])
+    if child.returncode:
+        raise subprocess.CalledProcessError(child.returncode, command)
+    # The kernel's own high-water mark catches a spike between two samples.
+    return max(peak, ended[2].ru_maxrss * 1024) / 1e9

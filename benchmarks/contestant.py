@@ -1,0 +1,38 @@
+"""Runs one side of a comparison. It needs only the standard library, so it runs beside any peer.
+
+A contestant is a function of a `Clock` and of JSON arguments, which returns JSON facts or None.
+"""
+
+import json
+import logging
+import pkgutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class Clock:
+    """Only what runs within `with clock(part):` is timed. Imports and warm-up stay outside."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, part: str = "all") -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.parts[part] = self.parts.get(part, 0) + time.perf_counter() - started
+
+
+def main(function: str, arguments: str, result: str) -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("hpc_assets").setLevel(logging.INFO)
+    clock = Clock()
+    facts = pkgutil.resolve_name(f"benchmarks.{function}")(clock, **json.loads(arguments))
+    Path(result).write_text(json.dumps({"parts": clock.parts, "facts": facts or {}}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -7,7 +7,6 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,7 +16,6 @@ import psutil
 from hpc_assets.progress import log
 
 ROOT = Path(__file__).parents[1]
-_REQUIREMENTS = ROOT / "benchmarks" / "peers" / "requirements.txt"
 _SECONDS_BETWEEN_SAMPLES = 0.1
 
 
@@ -53,7 +51,7 @@ class Row:
 @dataclass
 class Bench:
     folder: Path
-    """Inputs and the peers' environment are made here once, and kept."""
+    """Inputs and the peers' environments are made here once, and kept."""
     is_quick: bool = False
     """Small inputs, which show that a stage runs and agrees, and say little of speed."""
     runs: list[Run] = field(default_factory=list)
@@ -67,9 +65,9 @@ class Bench:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def run(self, contestant: str, *, apart: bool = False, **arguments: Any) -> Run:
-        """`contestant` is like `ours.atlas:fit`. With `apart`, it runs in the peers' environment."""
-        python = self._peers_python if apart else sys.executable
+    def run(self, contestant: str, *, within: str | None = None, **arguments: Any) -> Run:
+        """`contestant` is like `ours.atlas:fit`, and `within` names a file of peers/*.txt."""
+        python = self.python_of(within) if within else sys.executable
         given = json.dumps(arguments, default=os.fspath)
         log.info(f"Running {contestant} {given}")
         with TemporaryDirectory() as folder:
@@ -83,14 +81,15 @@ class Bench:
         self.runs.append(run)
         return run
 
-    @cached_property
-    def _peers_python(self) -> str:
-        environment, wanted = self.folder / "peers", _REQUIREMENTS.read_text()
-        python, installed = str(environment / "bin" / "python"), environment / "requirements.txt"
+    def python_of(self, peer: str) -> str:
+        requirements = ROOT / "benchmarks" / "peers" / f"{peer}.txt"
+        environment, wanted = self.folder / "peers" / peer, requirements.read_text()
+        python, installed = str(environment / "bin" / "python"), environment / "installed.txt"
         if not (installed.exists() and installed.read_text() == wanted):
-            log.info(f"Installing the peers in {environment}")
+            log.info(f"Installing {peer} in {environment}")
             subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-            subprocess.run([python, "-m", "pip", "install", "-qr", _REQUIREMENTS], check=True)
+            install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "-r"]
+            subprocess.run([*install, requirements], check=True)
             installed.write_text(wanted)
         return python
 

@@ -1,1 +1,1 @@
-"""What users would run otherwise. Some of these import only in the peers' environment."""
+"""What users would run otherwise. Each .txt file is an environment for some of them."""

@@ -1,6 +1,7 @@
 """Leiden clusters of a sample of tiles, at several resolutions of one graph."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import igraph
 import leidenalg
@@ -9,41 +10,76 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from hpc_assets.progress import log, progress
+from hpc_assets.threads import map_threads
+
+QUICK_EDGES = 250_000
+"""leidenalg takes a few seconds for a resolution of a graph with so many."""
+_LABEL = "Leiden resolutions"
+
+
+def is_quick(graph: sparse.csr_array) -> bool:
+    return bool(graph.nnz <= 2 * QUICK_EDGES)
 
 
 def cluster_graph(
-    weights: sparse.csr_array, resolutions: Sequence[float], iterations: int, seed: int
+    graph: sparse.csr_array,
+    resolutions: Sequence[float],
+    iterations: int,
+    seed: int,
+    coarsen: bool = False,
 ) -> NDArray[np.int32]:
     """Labels of shape (tiles, resolutions), numbered from 0 by falling cluster size."""
-    graph = _as_igraph(sparse.triu(weights, k=1, format="coo"))
-    log.info(f"Neighbour graph: {graph.vcount():,} tiles, {graph.ecount():,} edges")
-    labels = np.empty((graph.vcount(), len(resolutions)), np.int32)
-    for column in progress(range(len(resolutions)), len(resolutions), "Leiden resolutions"):
-        labels[:, column] = _by_falling_size(_leiden(graph, resolutions[column], iterations, seed))
-    return labels
+    log.info(f"Neighbour graph: {graph.shape[0]:,} tiles, {graph.nnz // 2:,} edges")
+    if coarsen:
+        found = map_threads(partial(_coarsened, graph, iterations, seed), resolutions, _LABEL)
+    else:
+        whole = _as_igraph(graph)
+        each = (_leiden(whole, resolution, iterations, seed) for resolution in resolutions)
+        found = list(progress(each, len(resolutions), _LABEL))
+    return np.column_stack([_by_falling_size(labels) for labels in found]).astype(np.int32)
 
 
-def _as_igraph(edges: sparse.coo_array) -> igraph.Graph:
+def _coarsened(
+    graph: sparse.csr_array, iterations: int, seed: int, resolution: float
+) -> NDArray[np.int32]:
+    from hpc_assets.atlas.coarsening import leiden_by_levels
+
+    def finish(small: sparse.csr_array, start: NDArray[np.int32], seed: int) -> NDArray[np.int32]:
+        return _leiden(_as_igraph(small), resolution, 1, seed, start.tolist())
+
+    return leiden_by_levels(graph, resolution, iterations, seed, finish)
+
+
+def _as_igraph(weights: sparse.csr_array) -> igraph.Graph:
+    edges = sparse.triu(weights, format="coo")
     graph = igraph.Graph(n=edges.shape[0])
     # Given an array, igraph would first build a Python list for every edge.
     graph.add_edges(zip(map(int, edges.row), map(int, edges.col), strict=True))
-    graph.es["weight"] = edges.data.tolist()
+    # A loop counts twice towards its node's strength.
+    graph.es["weight"] = np.where(edges.row == edges.col, edges.data / 2, edges.data).tolist()
     return graph
 
 
-def _leiden(graph: igraph.Graph, resolution: float, iterations: int, seed: int) -> list[int]:
+def _leiden(
+    graph: igraph.Graph,
+    resolution: float,
+    iterations: int,
+    seed: int,
+    start: list[int] | None = None,
+) -> NDArray[np.int32]:
     partition = leidenalg.find_partition(
         graph,
         leidenalg.RBConfigurationVertexPartition,
+        initial_membership=start,
         weights="weight",
         resolution_parameter=resolution,
         n_iterations=iterations,
         seed=seed % 2**31,  # leidenalg takes a C int.
     )
-    return list(partition.membership)
+    return np.array(partition.membership, np.int32)
 
 
-def _by_falling_size(membership: Sequence[int]) -> NDArray[np.intp]:
+def _by_falling_size(membership: NDArray[np.int32]) -> NDArray[np.intp]:
     """Renumbers clusters. Among those of one size, the one with the earliest tile comes first."""
     _, first, cluster, size = np.unique(
         membership, return_index=True, return_inverse=True, return_counts=True

@@ -1,30 +1,34 @@
-"""Exact Euclidean nearest neighbours that depend on neither the batch nor the thread count.
+"""Exact Euclidean nearest neighbours that depend on neither the batch, the threads nor the device.
 
-faiss computes |q|^2 + |r|^2 - 2 q.r in float32, and how that rounds varies with both. So it only
-proposes candidates. Their distances are computed again, pair by pair, and a query gets more
-candidates until rounding cannot have hidden a nearer row.
+How a float32 matrix product rounds varies with all three, so it only decides what rounding cannot
+change. Rows that it leaves in doubt are measured again, pair by pair, and a query gets a longer
+shortlist until no nearer row can have been left out.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-_MARGIN = 16
-_CANDIDATES_PER_BLOCK = 2**20
-_VALUES_IN_CACHE = 2**16
+from hpc_assets.atlas.shortlist import Shortlist, Shortlister, Sieve, scoring_matrix
+from hpc_assets.threads import map_threads, slices
 
-# By default faiss avoids BLAS below 1,000 queries of 128 dimensions. A slide often has fewer tiles,
-# and searching for them that way is up to eight times slower.
-faiss.cvar.distance_compute_blas_threshold = 20
+_MARGIN = 16
+_QUERIES_PER_BLOCK = 256
+_CANDIDATES_PER_BLOCK = 2**19
+_VALUES_IN_CACHE = 2**16
 
 
 class NeighbourSearch:
-    """Finds the `count` nearest reference rows, or all of them if there are fewer."""
+    """Finds the `count` nearest reference rows, or all of them if there are fewer.
 
-    def __init__(self, reference: NDArray[np.float32], count: int) -> None:
+    Ties go to the lower row. With a `device`, torch makes the shortlists there.
+    """
+
+    def __init__(
+        self, reference: NDArray[np.float32], count: int, device: str | None = None
+    ) -> None:
         if count < 1 or len(reference) == 0:
             raise ValueError("A neighbour search needs at least one row and one neighbour.")
         self._reference = _finite_matrix(reference)
@@ -32,8 +36,13 @@ class NeighbourSearch:
         # Rounding grows with the distance from the origin, which centring keeps small.
         self._centre = self._reference.mean(axis=0, dtype=np.float64).astype(np.float32)
         self._rows = _first_copies(self._reference, self.count)
-        self._index = faiss.IndexFlatL2(self._reference.shape[1])
-        self._index.add(self._reference[self._rows] - self._centre)
+        matrix = scoring_matrix(self._reference[self._rows] - self._centre)
+        if device:
+            from hpc_assets.atlas.on_device import TopRows
+
+            self._shortlist: Shortlister = TopRows(matrix, device)
+        else:
+            self._shortlist = Sieve(matrix)
 
     def narrowed(self, count: int) -> "NeighbourSearch":
         """A search for fewer neighbours, which shares this one's index."""
@@ -41,60 +50,100 @@ class NeighbourSearch:
         search.count = min(count, self.count)
         return search
 
-    def blocks(self, query_count: int) -> list[slice]:
-        """Splits queries into blocks whose search takes a fixed amount of memory."""
-        return list(_slices(query_count, _CANDIDATES_PER_BLOCK // (self.count + _MARGIN)))
-
     def __call__(
         self, queries: NDArray[np.float32]
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-        """Rows and distances, each (queries, count): nearest first, ties to the lower row."""
+        """Rows and distances, each (queries, count), nearest first."""
+        rows = np.empty((len(queries), self.count), np.int32)
+        distances = np.empty(rows.shape, np.float32)
+
+        def keep(block: slice, nearest: NDArray[np.int32]) -> None:
+            rows[block], distances[block] = self.ranked(queries[block], nearest)
+
+        self.each_block(queries, keep, "Finding neighbours")
+        return rows, distances
+
+    def each_block(
+        self,
+        queries: NDArray[np.float32],
+        use: Callable[[slice, NDArray[np.int32]], None],
+        label: str,
+    ) -> None:
+        """Calls `use`, from several threads, with each block's nearest rows in no order."""
         queries = _finite_matrix(queries)
         if queries.shape[1] != self._reference.shape[1]:
             raise ValueError(
                 f"The queries have {queries.shape[1]} dimensions "
                 f"and the reference has {self._reference.shape[1]}."
             )
-        rows = np.empty((len(queries), self.count), np.int32)
-        distances = np.empty(rows.shape, np.float32)
-        is_certain = np.zeros(len(queries), np.bool_)
-        width = self.count + _MARGIN
-        while len(pending := np.flatnonzero(~is_certain)):
-            width = min(width, len(self._rows))
-            for block in _slices(len(pending), _CANDIDATES_PER_BLOCK // width):
-                at = pending[block]
-                rows[at], distances[at], is_certain[at] = self._rank(queries[at], width)
-            width *= 4
-        return rows, distances
-
-    def _rank(
-        self, queries: NDArray[np.float32], width: int
-    ) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray[np.bool_]]:
-        """The nearest among `width` candidates, and whether they are the nearest of all."""
-        centred = queries - self._centre
-        rough, found = self._index.search(centred, width)
-        candidates = self._rows[np.sort(found, axis=1)]
-        squared = _squared_distances(queries, self._reference, candidates)
-        order = np.argsort(squared, axis=1, kind="stable")[:, : self.count]
-        squared = np.take_along_axis(squared, order, axis=1)
-        reach = squared[:, -1]
-        is_certain = reach + _rounding_bound(centred, reach) < rough[:, -1]
-        return (
-            np.take_along_axis(candidates, order, axis=1),
-            np.sqrt(squared),
-            is_certain | (width == len(self._rows)),
+        blocks = list(slices(len(queries), _QUERIES_PER_BLOCK))
+        map_threads(
+            lambda b: use(b, self._nearest(queries[b])), blocks, f"{label}, blocks of tiles"
         )
+
+    def ranked(
+        self, queries: NDArray[np.float32], nearest: NDArray[np.int32]
+    ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        nearest = np.sort(nearest, axis=1)
+        squared = _squared_distances(_finite_matrix(queries), self._reference, nearest)
+        order = np.argsort(squared, axis=1, kind="stable")
+        distances = np.sqrt(np.take_along_axis(squared, order, axis=1)).astype(np.float32)
+        return np.take_along_axis(nearest, order, axis=1), distances
+
+    def _nearest(self, queries: NDArray[np.float32]) -> NDArray[np.int32]:
+        nearest = np.empty((len(queries), self.count), np.int32)
+        is_pending, width = np.ones(len(queries), np.bool_), self.count + _MARGIN
+        while len(pending := np.flatnonzero(is_pending)):
+            for block in slices(len(pending), _CANDIDATES_PER_BLOCK // width):
+                is_certain, rows = self._try(queries[pending[block]], width)
+                done = pending[block][is_certain]
+                nearest[done], is_pending[done] = rows, False
+            width = min(4 * width, len(self._rows))
+        return nearest
+
+    def _try(
+        self, queries: NDArray[np.float32], width: int
+    ) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
+        """Which queries' shortlists are long enough, and their nearest rows."""
+        centred = queries - self._centre
+        listed = self._shortlist(np.pad(centred, ((0, 0), (0, 1)), constant_values=1), width)
+        last = np.partition(listed.scores, self.count - 1, axis=1)[:, self.count - 1]
+        doubt = _doubt(centred, last)
+        is_certain = last + doubt < listed.floor
+        if not is_certain.all():
+            queries, last, doubt = queries[is_certain], last[is_certain], doubt[is_certain]
+            listed = Shortlist(*(part[is_certain] for part in listed))
+        return is_certain, self._settle(queries, listed, last - doubt, last + doubt)
+
+    def _settle(
+        self,
+        queries: NDArray[np.float32],
+        listed: Shortlist,
+        low: NDArray[np.float32],
+        high: NDArray[np.float32],
+    ) -> NDArray[np.int32]:
+        """Rows that score below `low` are in. Those up to `high` compete for the places left."""
+        is_in = listed.scores < low[:, None]
+        at = np.flatnonzero((listed.scores <= high[:, None]) ^ is_in)
+        query, rows = at // is_in.shape[1], self._rows[listed.rows.take(at)]
+        squared = np.empty(len(at))
+        for block in slices(len(at), _VALUES_IN_CACHE // queries.shape[1]):
+            pairs = (queries[query[block]], self._reference, rows[block, None])
+            squared[block] = _squared_distances(*pairs)[:, 0]
+        rank = np.arange(len(at)) - np.searchsorted(query, query)
+        has_place = rank < self.count - np.count_nonzero(is_in, axis=1)[query]
+        is_in.put(at[np.lexsort((rows, squared, query))[has_place]], True)
+        chosen = listed.rows.take(np.flatnonzero(is_in))
+        return self._rows.take(chosen).reshape(-1, self.count)
 
 
 def _finite_matrix(z: NDArray[np.float32]) -> NDArray[np.float32]:
-    if z.ndim != 2 or not np.isfinite(z).all():
-        raise ValueError("Embeddings must be a matrix of finite numbers, one row for each tile.")
+    # Squares of larger numbers would overflow float32.
+    if z.ndim != 2 or not -1e15 < z.min(initial=0) <= z.max(initial=0) < 1e15:
+        raise ValueError(
+            "Embeddings must be a matrix of finite numbers below 1e15, one row for each tile."
+        )
     return np.ascontiguousarray(z, dtype=np.float32)
-
-
-def _slices(total: int, size: int) -> Iterator[slice]:
-    size = max(size, 1)
-    return (slice(start, min(start + size, total)) for start in range(0, total, size))
 
 
 def _first_copies(z: NDArray[np.float32], count: int) -> NDArray[np.int32]:
@@ -115,7 +164,7 @@ def _squared_distances(
 ) -> NDArray[np.float64]:
     squared = np.empty(candidates.shape)
     values_per_query = candidates.shape[1] * reference.shape[1]
-    for block in _slices(len(queries), _VALUES_IN_CACHE // values_per_query):
+    for block in slices(len(queries), _VALUES_IN_CACHE // values_per_query):
         difference = reference[candidates[block]].astype(np.float64)
         difference -= queries[block, None].astype(np.float64)
         # A sum along the last axis adds in one order whatever the other rows; BLAS does not.
@@ -123,15 +172,14 @@ def _squared_distances(
     return squared
 
 
-def _rounding_bound(
-    centred: NDArray[np.float32], reach: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """The most that faiss can misjudge the squared distance of a row within `reach` of a query.
+def _doubt(centred: NDArray[np.float32], score: NDArray[np.float32]) -> NDArray[np.float32]:
+    """How far from `score` another must lie for rounding not to have swapped the two rows.
 
-    A float32 sum of d products is off by at most d * eps / 2 of their absolute sum, which here is
-    at most (|q| + |r|)^2, and such a row has |r| <= |q| + sqrt(reach). Centring adds a few eps.
+    A float32 sum of d products is off by at most d * eps / 2 of their absolute sum. That sum is at
+    most (|q| + |r|)^2, so at most 8 |q|^2 + 2 |q - r|^2. Centring adds a few eps. Either row may be
+    off, and the other may be a little farther: hence a little over twice that.
     """
-    length = np.linalg.norm(centred.astype(np.float64), axis=1)
+    squared_length = np.einsum("ij,ij->i", centred, centred, dtype=np.float64)
     relative = (centred.shape[1] + 16) * float(np.finfo(np.float32).eps) / 2
-    bound: NDArray[np.float64] = relative * (2 * length + np.sqrt(reach)) ** 2
-    return bound
+    bound = relative * (8 * squared_length + 2 * np.abs(score + squared_length))
+    return np.asarray(2.1 * bound + np.finfo(np.float32).smallest_normal, np.float32)

@@ -10,9 +10,14 @@ class Placer:
     """Built from the atlas's tiles and their HPCs. No patient has over `most_own` of them."""
 
     def __init__(
-        self, z: NDArray[np.float32], labels: NDArray[np.int32], neighbours: int, most_own: int
+        self,
+        z: NDArray[np.float32],
+        labels: NDArray[np.int32],
+        neighbours: int,
+        most_own: int,
+        device: str | None = None,
     ) -> None:
-        self._search = NeighbourSearch(z, neighbours + most_own)
+        self._search = NeighbourSearch(z, neighbours + most_own, device)
         self._labels, self._neighbours = labels, neighbours
 
     def __call__(

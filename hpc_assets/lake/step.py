@@ -21,7 +21,7 @@ from hpc_assets.study.model import Study
 
 Dimension = Literal["cohort", "fold"]
 
-_IN_NO_KEY_UNLESS_SET = {"tiling.icc", "tiling.fill_um"}
+_IN_NO_KEY_UNLESS_SET = {"tiling.icc", "tiling.fill_um", "atlas.leiden"}
 
 
 def settings_of(study: Study, names: Iterable[str]) -> dict[str, Any]:

@@ -84,6 +84,8 @@ class Atlas(Section):
     """Leiden resolutions."""
     iterations: int = Field(2, ge=1, le=100)
     """Leiden iterations at each resolution."""
+    leiden: Literal["leidenalg"] | None = Field(None, exclude_if=lambda value: value is None)
+    """`leidenalg` clusters even a large graph by that alone. Otherwise it is coarsened first."""
     default_resolution: Positive | None = None
     """Without a survival model, use the resolution nearest to this, and not the scores' choice."""
 

@@ -1,12 +1,15 @@
 import tracemalloc
 
-import faiss
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist
+from threadpoolctl import threadpool_limits
 
-from hpc_assets.atlas import neighbours
+from hpc_assets.atlas import neighbours, on_device, shortlist
 from hpc_assets.atlas.neighbours import NeighbourSearch
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="No CUDA device")
 
 
 def scattered(random, n):
@@ -34,17 +37,20 @@ def draw(kind, n, seed):
     return kind(np.random.default_rng(seed), n).astype(np.float32)
 
 
+@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("count", [1, 30, 600, 1000])
 @pytest.mark.parametrize(
     "kind",
     [scattered, far_from_the_origin, on_a_lattice, in_tight_distant_clumps, mostly_identical],
 )
-def test_matches_brute_force_with_ties_to_the_lower_row(kind, count):
+def test_matches_brute_force_with_ties_to_the_lower_row(kind, count, device, monkeypatch):
+    monkeypatch.setattr(shortlist, "_ROWS_PER_BLOCK", 100)
+    monkeypatch.setattr(on_device, "_VALUES_AT_ONCE", 20_000)
     reference, queries = draw(kind, 600, 0), draw(kind, 80, 1)
     exact = cdist(queries, reference)
     expected = np.argsort(exact, axis=1, kind="stable")[:, :count]
 
-    rows, distances = NeighbourSearch(reference, count)(queries)
+    rows, distances = NeighbourSearch(reference, count, device)(queries)
 
     np.testing.assert_array_equal(rows, expected)
     np.testing.assert_allclose(distances, np.take_along_axis(exact, expected, 1), rtol=1e-6)
@@ -53,19 +59,40 @@ def test_matches_brute_force_with_ties_to_the_lower_row(kind, count):
 @pytest.mark.parametrize("kind", [scattered, in_tight_distant_clumps])
 def test_threads_and_block_size_change_nothing(kind, monkeypatch):
     search, queries = NeighbourSearch(draw(kind, 300, 0), 10), draw(kind, 200, 1)
-    threads = faiss.omp_get_max_threads()
-    try:
-        faiss.omp_set_num_threads(1)
+    with threadpool_limits(1):
         expected = search(queries)
-        faiss.omp_set_num_threads(3)
-        monkeypatch.setattr(neighbours, "_CANDIDATES_PER_BLOCK", 2000)
+    monkeypatch.setattr(neighbours, "_QUERIES_PER_BLOCK", 7)
+    monkeypatch.setattr(neighbours, "_CANDIDATES_PER_BLOCK", 100)
+    with threadpool_limits(3):
         np.testing.assert_equal(search(queries), expected)
-    finally:
-        faiss.omp_set_num_threads(threads)
 
 
-def test_working_memory_follows_the_block(monkeypatch):
-    monkeypatch.setattr(neighbours, "_CANDIDATES_PER_BLOCK", 20_000)
+def test_a_shortlist_that_falls_short_is_drawn_again(monkeypatch):
+    reference, queries = draw(scattered, 3000, 0), draw(scattered, 50, 1)
+    monkeypatch.setattr(shortlist, "_SDS_TO_SPARE", -1)
+    sieve = shortlist.Sieve(shortlist.scoring_matrix(reference))
+    listed = sieve(np.pad(queries, ((0, 0), (0, 1)), constant_values=1), 116)
+    assert (np.isfinite(listed.scores).sum(axis=1) < 100).any()
+
+    rows, _ = NeighbourSearch(reference, 100)(queries)
+
+    np.testing.assert_array_equal(rows, np.argsort(cdist(queries, reference), axis=1)[:, :100])
+
+
+def test_rows_that_float32_misorders_at_the_last_place_are_measured_again():
+    random = np.random.default_rng(0)
+    directions = random.normal(size=(200, 64))
+    shell = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    reference = np.vstack([shell + 5, draw(scattered, 800, 1).repeat(2, axis=1)], dtype=np.float32)
+    query = np.full((1, 64), 5, np.float32)
+
+    rows, _ = NeighbourSearch(reference, 50)(query)
+
+    np.testing.assert_array_equal(rows, np.argsort(cdist(query, reference), axis=1)[:, :50])
+
+
+@threadpool_limits.wrap(2)
+def test_working_memory_follows_the_block():
     search, queries = NeighbourSearch(draw(scattered, 200, 0), 5), draw(scattered, 30_000, 1)
     tracemalloc.start()
     try:
@@ -73,7 +100,7 @@ def test_working_memory_follows_the_block(monkeypatch):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    # All the candidates at once would take over 20 MB.
+    # All the scores at once would take 24 MB.
     assert peak - rows.nbytes - distances.nbytes < 4e6
 
 
@@ -84,6 +111,7 @@ def test_working_memory_follows_the_block(monkeypatch):
         (np.ones((3, 2)), 0, np.ones((1, 2)), "one neighbour"),
         (np.full((3, 2), np.inf), 1, np.ones((1, 2)), "finite"),
         (np.ones((3, 2)), 1, np.full((1, 2), np.nan), "finite"),
+        (np.ones((3, 2)), 1, np.full((1, 2), 1e20), "below 1e15"),
         (np.ones((3, 2)), 1, np.ones((1, 3)), "3 dimensions"),
     ],
 )

@@ -1,11 +1,17 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
-from hpc_assets.atlas import neighbours
+from hpc_assets.atlas import neighbours, on_device, voting
 from hpc_assets.atlas.voting import Voter
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="No CUDA device")
+on_each_device = pytest.mark.parametrize(
+    "device", [None, "cpu", pytest.param("cuda", marks=needs_cuda)]
+)
 
 
 def tissues(random, centres, per_tissue, spread):
@@ -13,24 +19,28 @@ def tissues(random, centres, per_tissue, spread):
     return (z + spread * random.normal(size=z.shape)).astype(np.float32)
 
 
-def test_matches_a_brute_force_vote_at_every_resolution(monkeypatch):
-    monkeypatch.setattr(neighbours, "_CANDIDATES_PER_BLOCK", 1000)
+@on_each_device
+def test_matches_a_brute_force_vote_at_every_resolution(monkeypatch, device):
+    monkeypatch.setattr(neighbours, "_QUERIES_PER_BLOCK", 40)
+    monkeypatch.setattr(voting, "_COUNTS_AT_ONCE", 3000)
+    monkeypatch.setattr(on_device, "_VALUES_AT_ONCE", 5000)
     random = np.random.default_rng(0)
     z, queries = (random.normal(size=(n, 8)).astype(np.float32) for n in (300, 100))
     labels = random.integers([2, 5, 200], size=(300, 3), dtype=np.int32)
     nearest = np.argsort(cdist(queries, z), axis=1)[:, :10]
     counts = (labels[nearest][..., None] == np.arange(200)).sum(axis=1)
 
-    hpc, vote_share = Voter(z, labels, 10)(queries)
+    hpc, vote_share = Voter(z, labels, 10, device)(queries)
 
     assert (hpc.dtype, vote_share.dtype) == (np.int32, np.float32)
     np.testing.assert_array_equal(hpc, counts.argmax(axis=2))
     np.testing.assert_allclose(vote_share, counts.max(axis=2) / 10)
 
 
-def test_a_tied_vote_goes_to_the_lower_number_and_a_small_sample_votes_whole():
+@on_each_device
+def test_a_tied_vote_goes_to_the_lower_number_and_a_small_sample_votes_whole(device):
     z = np.array([[0], [1], [2], [3]], np.float32)
-    hpc, vote_share = Voter(z, np.array([[7], [7], [3], [3]], np.int32), 250)(z[:1])
+    hpc, vote_share = Voter(z, np.array([[7], [7], [3], [3]], np.int32), 250, device)(z[:1])
     assert (hpc.item(), vote_share.item()) == (3, 0.5)
 
 
@@ -49,7 +59,7 @@ def test_refuses_labels_that_do_not_fit_the_sample(labels):
 @given(
     seed=st.integers(0, 2**32),
     count=st.integers(1, 40),
-    # At the small spreads a tissue's tiles are tied, or closer than faiss can tell apart.
+    # At the small spreads a tissue's tiles are tied, or closer than float32 can tell apart.
     spread=st.sampled_from([0, 1e-6, 1e-3, 1]),
 )
 def test_a_tile_is_labelled_alike_in_any_batch(seed, count, spread):

@@ -18,7 +18,7 @@ def assets(finished_study):
 
 
 def test_definitions_load_without_the_heavy_libraries(finished_study):
-    script = "import sys, hpc_assets.definitions; print(*{'torch', 'faiss'} & set(sys.modules))"
+    script = "import sys, hpc_assets.definitions; print(*{'torch', 'numba'} & set(sys.modules))"
     environment = os.environ | {"HPC_STUDY": str(finished_study.path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=environment).strip() == b""
 

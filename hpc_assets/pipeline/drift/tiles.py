@@ -17,7 +17,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES, atlas_device
 from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
 from hpc_assets.pipeline.hpcs.tile_sample import clean_vectors
 from hpc_assets.pipeline.images.tiles import packs_by_slide
@@ -69,14 +69,15 @@ def place_slides(
         for slide_id, rows in own.items()
     }
     column = sorted(set(work.read(ATLAS)["resolution"])).index(chosen_resolution(work))
-    model = work.lake.root / str(work.only(ATLAS).model)
+    model, device = work.lake.root / str(work.only(ATLAS).model), atlas_device(work)
     return slide_shards(
         work,
         "Placing slides in the atlas",
         DRIFT_TILES,
         keys,
         lambda id_: _Slide(packs[id_], embeddings[id_], flags.get(id_), own[id_]),
-        partial(_load_placer, model, column, max(map(len, own.values()), default=0)),
+        partial(_load_placer, model, column, max(map(len, own.values()), default=0), device),
+        uses_device=bool(device),
     )
 
 
@@ -94,11 +95,14 @@ def _own_rows(work: Work) -> dict[str, list[int]]:
     return {sha256: by_patient.get(patient_id, []) for sha256, patient_id in slides}
 
 
-def _load_placer(path: Path, column: int, most_own: int) -> Callable[[_Slide], pl.DataFrame]:
+def _load_placer(
+    path: Path, column: int, most_own: int, device: str | None
+) -> Callable[[_Slide], pl.DataFrame]:
     from hpc_assets.drift.placing import Placer
 
     model = load(path.read_bytes())
-    placer = Placer(model["z"], model["labels"][:, column], int(model["neighbours"][0]), most_own)
+    labels, neighbours = model["labels"][:, column], int(model["neighbours"][0])
+    placer = Placer(model["z"], labels, neighbours, most_own, device)
 
     def place(slide: _Slide) -> pl.DataFrame:
         ids, z = clean_vectors(slide.embeddings, slide.flags)

@@ -18,6 +18,7 @@ from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefact_reviews import CLUSTER
 from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, tile_scores
+from hpc_assets.pipeline.hpcs.searching import search_device
 from hpc_assets.pipeline.hpcs.tile_sample import voter_of
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
@@ -92,20 +93,24 @@ def flag_slides(work: Work, embeddings: dict[str, Path], tiling: pl.DataFrame) -
         return {}
     dropped = work.read(ARTEFACTS).filter("is_dropped")["cluster"].to_list()
     recipe = digest(_VERSION, work.only(ARTEFACT_CLUSTERS).key, dropped)
-    packs = packs_by_slide(work, tiling)
+    packs, model = packs_by_slide(work, tiling), str(work.only(ARTEFACT_CLUSTERS).model)
+    device = search_device(work, sum(work.read(ARTEFACT_CLUSTERS)["n_tiles"]))
     return slide_shards(
         work,
         "Filtering slides",
         TILE_ARTEFACTS,
         {slide: digest(recipe, work.lake.shard_key(shard)) for slide, shard in embeddings.items()},
         lambda slide_id: (embeddings[slide_id], packs[slide_id]),
-        partial(_load_filter, work.lake.root / str(work.only(ARTEFACT_CLUSTERS).model), dropped),
+        partial(_load_filter, work.lake.root / model, dropped, device),
+        uses_device=bool(device),
     )
 
 
-def _load_filter(model: Path, dropped: list[int]) -> Callable[[tuple[Path, Pack]], pl.DataFrame]:
+def _load_filter(
+    model: Path, dropped: list[int], device: str | None
+) -> Callable[[tuple[Path, Pack]], pl.DataFrame]:
     arrays = load(model.read_bytes())
-    space, voter = ArtefactSpace(*arrays["space"].tolist()), voter_of(arrays)
+    space, voter = ArtefactSpace(*arrays["space"].tolist()), voter_of(arrays, device)
 
     def flag(slide: tuple[Path, Pack]) -> pl.DataFrame:
         embeddings, pack = slide

@@ -22,6 +22,7 @@ from hpc_assets.pipeline.hpcs.artefact_reviews import (
     REVIEWER,
     reviews_of,
 )
+from hpc_assets.pipeline.hpcs.searching import find_clusters
 from hpc_assets.pipeline.hpcs.tile_sample import (
     FEWEST_NEIGHBOURS,
     neighbours_in,
@@ -91,15 +92,13 @@ ARTEFACT_GALLERY = Table(
         "atlas.tiles",
         "atlas.neighbours",
         "atlas.iterations",
+        "atlas.leiden",
         "seed",
     ),
     checks={"artefacts_were_sought": "Fold 0 has enough tiles to cluster."},
 )
 def artefact_clusters(work: Work) -> None:
     """Many small Leiden clusters of fold 0's training tiles, by z, blur and pen."""
-    from hpc_assets.atlas.clustering import cluster_graph
-    from hpc_assets.atlas.graph import fuzzy_graph
-
     study = work.study
     work.write_parts(ARTEFACT_CLUSTERS, [])
     work.write_parts(ARTEFACT_SAMPLE, [])
@@ -113,8 +112,7 @@ def artefact_clusters(work: Work) -> None:
     tiles = _with_scores(work, tiles)
     space, neighbours = ArtefactSpace.of(z, tiles), neighbours_in(work, len(z))
     points = space(z, tiles)
-    graph = fuzzy_graph(points, neighbours)
-    labels = cluster_graph(graph, [study.artefacts.resolution], study.atlas.iterations, study.seed)
+    _, labels = find_clusters(work, points, neighbours, [study.artefacts.resolution])
     tiles = tiles.with_columns(cluster=labels[:, 0], softness=space.softness())
     # The letter keeps a spreadsheet from taking the name for a number.
     name = "c" + digest(tiles["pack", "tile_id", "cluster"].rows())[:11]

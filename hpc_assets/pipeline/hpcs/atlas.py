@@ -16,6 +16,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefact_filter import TILE_ARTEFACTS, TRAINING_TILE_ARTEFACTS
+from hpc_assets.pipeline.hpcs.searching import find_clusters, search_device
 from hpc_assets.pipeline.hpcs.tile_sample import (
     FEWEST_NEIGHBOURS,
     clean_vectors,
@@ -85,14 +86,19 @@ TILE_HPCS = Table(
     models=(ATLAS,),
     reads=(TRAINING_EMBEDDINGS, TRAINING_TILE_ARTEFACTS, TRAINING_SET, FOLDS),
     partitioned_by=("fold",),
-    settings=("atlas.tiles", "atlas.neighbours", "atlas.resolutions", "atlas.iterations", "seed"),
+    settings=(
+        "atlas.tiles",
+        "atlas.neighbours",
+        "atlas.resolutions",
+        "atlas.iterations",
+        "atlas.leiden",
+        "seed",
+    ),
     checks={"sample_is_large_enough": "The sample has at least ten times K tiles."},
     version=2,
 )
 def atlas(work: Work) -> None:
     """HPCs: Leiden clusters of a neighbour graph of clean tiles, without the fold's patients."""
-    from hpc_assets.atlas.clustering import cluster_graph
-    from hpc_assets.atlas.graph import fuzzy_graph
     from hpc_assets.atlas.paga import edge_counts
 
     settings, flags = work.study.atlas, work.shards(TRAINING_TILE_ARTEFACTS)
@@ -110,8 +116,7 @@ def atlas(work: Work) -> None:
             "Add slides, or lower atlas.neighbours."
         )
         work.report("sample_is_large_enough", Problem(f"fold {work.fold}", message))
-    graph = fuzzy_graph(z, neighbours)
-    labels = cluster_graph(graph, settings.resolutions, settings.iterations, work.study.seed)
+    graph, labels = find_clusters(work, z, neighbours, settings.resolutions)
     by_resolution = list(zip(settings.resolutions, labels.T, strict=True))
     sizes = [
         (resolution, hpc, size)
@@ -144,7 +149,7 @@ def label_slides(
     resolutions = work.read(ATLAS)["resolution"].unique().sort().to_numpy()
     if not len(resolutions):
         return {}
-    atlas = work.only(ATLAS)
+    atlas, device = work.only(ATLAS), atlas_device(work)
     # A slide's flags follow from its embeddings, so their key stands for both.
     keys = {
         slide_id: digest(VOTE_VERSION, atlas.key, work.lake.shard_key(shard))
@@ -156,14 +161,20 @@ def label_slides(
         TILE_HPCS,
         keys,
         lambda slide_id: (embeddings[slide_id], flags.get(slide_id)),
-        partial(_load_voter, work.lake.root / str(atlas.model), resolutions),
+        partial(_load_voter, work.lake.root / str(atlas.model), resolutions, device),
+        uses_device=bool(device),
     )
 
 
+def atlas_device(work: Work) -> str | None:
+    sizes = work.read(ATLAS).filter(pl.col("resolution") == pl.min("resolution"))["n_tiles"]
+    return search_device(work, sum(sizes))
+
+
 def _load_voter(
-    model: Path, resolutions: NDArray[np.float64]
+    model: Path, resolutions: NDArray[np.float64], device: str | None
 ) -> Callable[[tuple[Path, Path | None]], pl.DataFrame]:
-    voter = voter_of(load(model.read_bytes()))
+    voter = voter_of(load(model.read_bytes()), device)
 
     def vote(slide: tuple[Path, Path | None]) -> pl.DataFrame:
         ids, z = clean_vectors(*slide)

@@ -55,10 +55,10 @@ def voter_arrays(
     return {"z": z, "labels": labels, "neighbours": np.array([neighbours])}
 
 
-def voter_of(arrays: Mapping[str, NDArray[Any]]) -> "Voter":
+def voter_of(arrays: Mapping[str, NDArray[Any]], device: str | None) -> "Voter":
     from hpc_assets.atlas.voting import Voter
 
-    return Voter(arrays["z"], arrays["labels"], int(arrays["neighbours"][0]))
+    return Voter(arrays["z"], arrays["labels"], int(arrays["neighbours"][0]), device)
 
 
 def clean_vectors(embeddings: Path, flags: Path | None) -> tuple[pl.Series, NDArray[np.float32]]:

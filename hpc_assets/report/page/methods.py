@@ -24,6 +24,7 @@ class ValuesUsed:
     are_folds_balanced: bool
     sampled_tiles: int | None
     neighbours: int | None
+    is_coarsened: bool
     chosen: Row | None
     has_model: bool
     baseline_covariates: list[str]
@@ -50,6 +51,7 @@ def values_used(results: Results) -> ValuesUsed:
         are_folds_balanced=bool(fact(results, "folds", "is_balanced")),
         sampled_tiles=fact(results, "atlas", "sampled_tiles"),
         neighbours=fact(results, "atlas", "neighbours"),
+        is_coarsened=bool(fact(results, "atlas", "is_coarsened")),
         chosen=chosen,
         has_model=bool(chosen and chosen["alpha"] is not None),
         baseline_covariates=sorted(set(terms.filter(model="clinical")["covariate"])),

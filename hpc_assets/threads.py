@@ -1,0 +1,35 @@
+"""Blocks of array work in threads. Unlike BLAS's own, these also share the work between products."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy  # noqa: F401 (its BLAS must be loaded to be found)
+from threadpoolctl import ThreadpoolController
+
+from hpc_assets.progress import progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Found once, since looking for the loaded libraries takes longer than a small slide's work.
+_BLAS = ThreadpoolController().select(user_api="blas")
+
+
+def map_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], label: str
+) -> list[Result]:
+    """On as many threads as BLAS would take, which `OMP_NUM_THREADS` and Dask can lower."""
+    threads = max((library["num_threads"] for library in _BLAS.info()), default=1)
+    if min(threads, len(items)) <= 1:
+        return list(progress(map(function, items), len(items), label))
+    with _BLAS.limit(limits=1), ThreadPoolExecutor(threads) as pool:
+        try:
+            return list(progress(pool.map(function, items), len(items), label))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def slices(total: int, size: int) -> Iterator[slice]:
+    size = max(size, 1)
+    return (slice(start, min(start + size, total)) for start in range(0, total, size))

@@ -31,6 +31,14 @@ class EfronLoss:
             np.log(totals).sum() - eta[self._sets.deaths].sum() + penalty * beta @ beta / 2
         )
 
+    def gradient(self, beta: Floats, penalty: float) -> Floats:
+        """From each patient's expected deaths, which is far cheaper than the risk sets' means."""
+        hazard = np.exp(self._log_hazards(beta))
+        surplus = hazard * self._exposures(1 / self._risk_totals(hazard[:, None])[:, 0])
+        surplus[self._sets.deaths] -= 1
+        gradient: Floats = surplus @ self._x + penalty * beta
+        return gradient
+
     def derivatives(
         self, beta: Floats, penalty: float, weights: Floats | None = None
     ) -> tuple[Floats, Floats]:

@@ -8,6 +8,8 @@ from hpc_assets.survival.risk_sets import as_groups, as_outcomes, as_scores, ris
 
 TIED_WITHIN = 1e-8
 """Scores this close are tied, as in scikit-survival."""
+_MOST_COMPARED_DIRECTLY = 100_000
+"""Pairs of patients. Beyond this, sorting is quicker than comparing them all."""
 
 
 def harrell_c(
@@ -20,6 +22,21 @@ def harrell_c(
     """
     pairs = _PooledPairs(time, event, score, strata)
     return pairs.concordance(np.ones(pairs.patients, np.intp))
+
+
+def harrell_c_of_each(time: ArrayLike, event: ArrayLike, scores: ArrayLike) -> NDArray[np.float64]:
+    """For each column of (patients, models), Harrell's C; NaN if no pair is comparable."""
+    columns = np.asarray(scores, dtype=np.float64)
+    sets = risk_sets(*as_outcomes(time, event, len(columns)))
+    columns = as_scores(columns.ravel()).reshape(columns.shape)
+    comparable = sets.outliving.sum()
+    if comparable > _MOST_COMPARED_DIRECTLY:
+        return np.array([harrell_c(time, event, each) for each in columns.T], dtype=np.float64)
+    columns, halves = columns[sets.order], np.zeros(columns.shape[1])
+    for dying, outliving in zip(columns[sets.deaths], sets.outliving, strict=True):
+        halves += (columns[:outliving] < dying - TIED_WITHIN).sum(axis=0)
+        halves += (columns[:outliving] <= dying + TIED_WITHIN).sum(axis=0)
+    return halves / (2 * comparable if comparable else np.nan)
 
 
 def bootstrap_c(

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike, NDArray
 
-from hpc_assets.survival.evaluation import harrell_c
+from hpc_assets.survival.evaluation import harrell_c_of_each
 from hpc_assets.survival.ridge_path import ridge_path
 
 _TIED_WITHIN = 1e-12
@@ -21,11 +21,12 @@ def score_alphas(
     alphas: ArrayLike,
 ) -> NDArray[np.float64]:
     """The held-out C for each alpha; NaN if its fit did not converge or no pair is comparable."""
-    scores = [
-        harrell_c(test_time, test_event, model.log_hazard(test_x)) if model.converged else None
-        for model in ridge_path(train_x, train_time, train_event, alphas)
-    ]
-    return np.array([np.nan if c is None else c for c in scores], dtype=np.float64)
+    models = ridge_path(train_x, train_time, train_event, alphas)
+    # The models share their training patients, and so their scaling.
+    scaled = (np.asarray(test_x, dtype=np.float64) - models[0].mean) / models[0].sd
+    log_hazards = np.einsum("ij,kj->ik", scaled, np.array([model.beta for model in models]))
+    c_index = harrell_c_of_each(test_time, test_event, log_hazards)
+    return np.where([model.converged for model in models], c_index, np.nan)
 
 
 def choose(scores: pl.DataFrame) -> tuple[float, float, float] | None:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sksurv.metrics import concordance_index_censored
 
-from hpc_assets.survival.evaluation import bootstrap_c, c_difference, harrell_c
+from hpc_assets.survival.evaluation import bootstrap_c, c_difference, harrell_c, harrell_c_of_each
 
 
 @given(seed=st.integers(0, 2**32), patients=st.integers(20, 140), decimals=st.integers(0, 3))
@@ -17,6 +17,15 @@ def test_c_matches_scikit_survival_with_tied_times_and_scores(cohort, seed, pati
 
     assert c == pytest.approx(concordance_index_censored(event, time, score)[0], abs=1e-12)
     assert harrell_c(time, event, -score) == pytest.approx(1 - c, abs=1e-12)
+    both = harrell_c_of_each(time, event, np.column_stack([score, -score]))
+    assert both.tolist() == [c, harrell_c(time, event, -score)]
+
+
+def test_c_of_each_model_in_a_cohort_too_large_to_compare_directly(cohort):
+    x, time, event = cohort(900, 2, seed=0)
+    expected = [concordance_index_censored(event, time, score)[0] for score in x.T]
+
+    np.testing.assert_allclose(harrell_c_of_each(time, event, x), expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize(("score", "expected"), [([2, 1], 1), ([1, 2], 0), ([1, 1], 0.5)])
@@ -31,6 +40,7 @@ def test_a_patient_censored_on_the_day_of_a_death_outlives_it(score, expected):
 def test_no_comparable_pair_gives_none(time, event):
     score = np.arange(len(time))
     assert harrell_c(time, event, score) is None
+    assert np.isnan(harrell_c_of_each(time, event, score[:, None])).tolist() == [True]
     assert bootstrap_c(time, event, score, seed=0, draws=20) is None
     assert c_difference(time, event, score, -score, seed=0, draws=20) is None
 
@@ -38,6 +48,8 @@ def test_no_comparable_pair_gives_none(time, event):
 def test_refuses_a_missing_score():
     with pytest.raises(ValueError, match="finite score"):
         harrell_c([1, 2], [1, 1], [0, np.nan])
+    with pytest.raises(ValueError, match="finite score"):
+        harrell_c_of_each([1, 2], [1, 1], [[0], [np.nan]])
 
 
 def test_the_interval_matches_resampling_through_scikit_survival(cohort):

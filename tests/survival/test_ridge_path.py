@@ -1,9 +1,12 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hpc_assets.survival.cox import alpha_grid, fit_ridge_cox
+from hpc_assets.survival.efron import EfronLoss
 from hpc_assets.survival.ridge_path import ridge_path
 
 
@@ -31,6 +34,27 @@ def test_converges_with_more_covariates_than_deaths(cohort):
     assert (np.diff([np.linalg.norm(model.beta) for model in models]) < 0).all()
     expected = fit_ridge_cox(x, time, event, alphas[0])
     np.testing.assert_allclose(models[0].beta, expected.beta, rtol=0, atol=1e-5)
+
+
+def test_a_fine_grid_takes_one_hessian_an_alpha_and_loses_no_digits(cohort, monkeypatch):
+    x, time, event = cohort(150, 20, seed=0)
+    alphas = alpha_grid(1e-4, 1e4, 50)
+    expected = [ridge_path(x, time, event, [alpha])[0].beta for alpha in alphas]
+    counted = Mock(wraps=EfronLoss.derivatives)
+    monkeypatch.setattr(EfronLoss, "derivatives", lambda *given: counted(*given))
+
+    models = ridge_path(x, time, event, alphas)
+
+    np.testing.assert_allclose([model.beta for model in models], expected, rtol=0, atol=1e-8)
+    assert counted.call_count == 50
+
+
+def test_a_repeated_alpha_gives_the_same_model(cohort):
+    x, time, event = cohort(50, 5, seed=0)
+    first, second, lower = ridge_path(x, time, event, [1, 1, 0.5])
+
+    np.testing.assert_allclose(first.beta, second.beta, rtol=0, atol=1e-8)
+    np.testing.assert_allclose(lower.beta, fit_ridge_cox(x, time, event, 0.5).beta, atol=1e-5)
 
 
 def test_an_alpha_that_fails_leaves_the_others():

@@ -1,14 +1,19 @@
-"""GSEA against permuted genes, by gseapy's prerank, as in the paper."""
+"""GSEA against permuted genes, with gseapy's definitions of NES, p and FDR.
 
-from collections.abc import Mapping, Sequence
+gseapy walks past every gene for each set, permutation and ranking. Here a permutation only moves
+the sets' own genes, and several rankings share the work of sorting them.
+"""
+
+from concurrent.futures import Executor
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
-from hpc_assets.biology.running_sum import LEAST_WEIGHT, falling_order
+from hpc_assets.biology.running_sum import DECIMALS, EnrichmentScores, weights_of
 
-_STATISTICS = {"es": "es", "nes": "nes", "p": "pval", "q": "fdr"}
+Floats = NDArray[np.float64]
+
+_PERMUTATIONS_PER_JOB = 25
 _GSEA_PERMUTATIONS = 1000
 _MOST_PERMUTED_GENES = 50_000_000
 
@@ -18,51 +23,43 @@ def affordable_permutations(permutations: int, n_genes: int) -> int:
     return min(permutations, max(_MOST_PERMUTED_GENES // n_genes, _GSEA_PERMUTATIONS))
 
 
-def prerank(
-    scores: NDArray[np.float32],
-    symbols: Sequence[str],
-    sets: Mapping[str, NDArray[np.intp]],
-    permutations: int,
-    seed: int,
-) -> pl.DataFrame:
-    """A row for each set, in the order given. Tied genes stay in the order given."""
-    # These take a second to import, which only this analysis should pay.
-    import gseapy
-    import pandas as pd
+def gene_null(
+    rho: NDArray[np.float32], scores: EnrichmentScores, permutations: int, seed: int, pool: Executor
+) -> Floats:
+    """From (rankings, genes) to (rankings, permutations, sets). All get the same permutations."""
+    weights = weights_of(np.sort(rho)[:, ::-1])
+    genes, gene_of = np.unique(scores.members, return_inverse=True)
+    null = np.empty((len(rho), permutations, scores.n_sets))
 
-    order = falling_order(scores)
-    # gseapy guesses at the case and kind of gene names, so it gets plain ones.
-    aliases = np.array([f"G{gene}" for gene in range(len(scores))], dtype=object)
-    results = gseapy.prerank(
-        pd.Series(_strictly_falling(scores[order]), index=aliases[order]),
-        {name: aliases[members].tolist() for name, members in sets.items()},
-        min_size=1,
-        max_size=len(scores),
-        permutation_num=permutations,
-        ascending=None,
-        outdir=None,
-        threads=1,
-        seed=seed,
-    ).results
-    rows = [results[name] for name in sets]
-    return pl.DataFrame(
-        {
-            "gene_set": list(sets),
-            "n_genes": np.array([len(row["hits"]) for row in rows], np.int32),
-            **{
-                ours: np.array([row[theirs] for row in rows], np.float64)
-                for ours, theirs in _STATISTICS.items()
-            },
-            "leading_edge": [
-                ";".join(symbols[int(alias[1:])] for alias in row["lead_genes"].split(";") if alias)
-                for row in rows
-            ],
-        }
-    ).with_columns(pl.when(pl.col(name).is_finite()).then(name) for name in _STATISTICS)
+    def fill(start: int) -> None:
+        rng = np.random.default_rng([seed, start])
+        for at in range(start, min(start + _PERMUTATIONS_PER_JOB, permutations)):
+            drawn = rng.choice(rho.shape[1], len(genes), replace=False)
+            places = scores.in_rank_order(drawn[gene_of])
+            null[:, at] = scores.of_hits(places, weights.take(places, axis=1))
+
+    list(pool.map(fill, range(0, permutations, _PERMUTATIONS_PER_JOB)))
+    return null
 
 
-def _strictly_falling(ordered: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Parts ties in the last few bits, because gseapy writes a warning to stderr for any tie."""
-    scores = np.where(ordered == 0, LEAST_WEIGHT, ordered.astype(np.float64))
-    nudges = np.abs(scores) * np.arange(len(scores)) * 2.0**-50
-    return np.asarray(scores - nudges, dtype=np.float64)
+def significance(es: Floats, null: Floats) -> tuple[Floats, Floats, Floats]:
+    """Each set's NES, p and FDR within one ranking, from a null of shape (permutations, sets).
+
+    A score is compared only with those of its sign. If its null has none, it is its own mean and
+    p is 1. As in gseapy, the FDR is not made to fall as the NES grows.
+    """
+    es, null = es.round(DECIMALS), null.round(DECIMALS)
+    nes, p, q = np.ones((3, len(es)))
+    for sign, at, is_signed in ((1, es >= 0, null >= 0), (-1, es < 0, null < 0)):
+        size, sizes, counts = np.abs(es), np.abs(null) * is_signed, is_signed.sum(axis=0)
+        means = np.divide(sizes.sum(axis=0), counts, out=size.copy(), where=counts > 0)
+        np.divide((is_signed & (sizes >= size)).sum(axis=0), counts, out=p, where=at & (counts > 0))
+        seen, pooled = (size / means)[at], (sizes / means)[is_signed]
+        nes[at] = sign * seen
+        q[at] = np.minimum(_share_at_least(pooled, seen) / _share_at_least(seen, seen), 1)
+    return nes, p, q
+
+
+def _share_at_least(values: Floats, cuts: Floats) -> Floats:
+    shares: Floats = (len(values) - np.searchsorted(np.sort(values), cuts)) / max(len(values), 1)
+    return shares

@@ -1,13 +1,16 @@
 """Gene set enrichment of each HPC's correlations with expression."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
-from hpc_assets.biology.gene_null import affordable_permutations, prerank
+from hpc_assets.biology.gene_null import gene_null, significance
 from hpc_assets.biology.genes import counted, match_sets, rank_genes
 from hpc_assets.biology.patient_null import (
     GeneCorrelations,
@@ -15,11 +18,19 @@ from hpc_assets.biology.patient_null import (
     patient_orders,
     permuted_scores,
 )
+from hpc_assets.biology.prerank import prerank
 from hpc_assets.biology.ranks import centred_ranks
+from hpc_assets.biology.running_sum import EnrichmentScores
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.progress import progress
+from hpc_assets.study.compute import available_cores
 
 _FEWEST_PATIENTS = 3
+_HPCS_TOGETHER = 8
+"""These share the sorting of each permutation of the genes, and their nulls are held at once."""
+_ORDERS_PER_JOB = 128
+_MOST_THREADS = 16
+"""Each holds a block of scores, so this bounds the memory on a large machine."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +56,7 @@ def enrich(
     """Takes (patients, HPCs) and (patients, genes), scaled for library size, NaN where missing.
 
     `nes`, `p` and `q` come from permuting genes, and their `_patient` namesakes from permuting
-    patients. gseapy's `q` is a false discovery rate within the HPC; `q_patient` is one over all
+    patients. `q` is a false discovery rate within the HPC; `q_patient` is one over all
     HPCs, since they are read together.
     """
     if expression.shape != (len(clr), len(genes)) or not np.isfinite(clr).all():
@@ -61,23 +72,26 @@ def enrich(
     correlations = GeneCorrelations(gene_ranks)
     gene_seed = int(rng.integers(2**31))
     orders = patient_orders(len(hpc_ranks), permutations, rng)
-    gene_permutations = affordable_permutations(permutations, len(ranked.symbols))
-    null, frames = PooledNull(), []
-    for hpc in progress(hpcs, len(hpcs), "GSEA, HPCs"):
-        ranks = hpc_ranks[:, hpc]
-        rho = correlations(ranks[None])[0]
-        by_gene = prerank(rho, ranked.symbols, matched.members, gene_permutations, gene_seed)
-        nes, p = null.add(permuted_scores(ranks, correlations, [*matched.members.values()], orders))
-        frames.append(by_gene.with_columns(hpc=pl.lit(hpc, pl.Int32), nes_patient=nes, p_patient=p))
+    scores = EnrichmentScores([*matched.members.values()], len(ranked.symbols))
+    rho = correlations(hpc_ranks.T[hpcs])
+    jobs = np.array_split(orders, -(-len(orders) // _ORDERS_PER_JOB))
+    pooled, frames = PooledNull(), []
+    threads = min(len(available_cores()), _MOST_THREADS)
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+        by_gene = zip(
+            hpcs, rho, _gene_nulls(rho, scores, permutations, gene_seed, pool), strict=True
+        )
+        for hpc, ranking, null in progress(by_gene, len(hpcs), "GSEA, HPCs"):
+            found = prerank(ranking, ranked.symbols, matched.members)
+            nes, p, q = significance(found["es"].to_numpy(), null)
+            found = found.with_columns(hpc=pl.lit(hpc, pl.Int32), nes=nes, p=p, q=q)
+            of_orders = partial(permuted_scores, hpc_ranks[:, hpc], correlations, scores)
+            nes, p = pooled.add(np.concatenate([*pool.map(of_orders, jobs)]))
+            frames.append(found.with_columns(nes_patient=nes, p_patient=p))
     results = pl.concat(frames)
-    results = results.with_columns(q_patient=null.q_values(results["nes_patient"].to_numpy()))
+    results = results.with_columns(q_patient=pooled.q_values(results["nes_patient"].to_numpy()))
 
     notes = [*ranked.notes, *matched.notes]
-    if gene_permutations < permutations:
-        notes.append(
-            f"Genes were permuted {gene_permutations:,} times, to bound gseapy's memory, and "
-            f"patients {permutations:,} times."
-        )
     if not is_measured.all():
         notes.append(f"Patients left out for having no expression: {(~is_measured).sum():,}.")
     if constant := [str(hpc) for hpc in range(clr.shape[1]) if hpc not in hpcs]:
@@ -87,6 +101,13 @@ def enrich(
         len(ranked.symbols),
         notes,
     )
+
+
+def _gene_nulls(
+    rho: NDArray[np.float32], scores: EnrichmentScores, permutations: int, seed: int, pool: Executor
+) -> Iterator[NDArray[np.float64]]:
+    for start in range(0, len(rho), _HPCS_TOGETHER):
+        yield from gene_null(rho[start : start + _HPCS_TOGETHER], scores, permutations, seed, pool)
 
 
 def _require_patients(patients: int) -> None:

@@ -1,18 +1,17 @@
 """GSEA against permuted patients, which keeps the co-expression that permuting genes destroys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hpc_assets.biology.ranks import sums_of_squares
-from hpc_assets.biology.running_sum import EnrichmentScores
+from hpc_assets.biology.running_sum import DECIMALS, EnrichmentScores
 
 _CORRELATIONS_PER_BLOCK = 2**22
+_CORRELATIONS_IN_CACHE = 2**17
 _BIN_WIDTH = 1e-4
 _BINS = 200_000
-_DECIMALS = 9
-"""Scores that differ only by the rounding of their sums count as equal."""
 
 
 class GeneCorrelations:
@@ -27,22 +26,27 @@ class GeneCorrelations:
 
     def __call__(self, hpc_ranks: NDArray[np.float32]) -> NDArray[np.float32]:
         """From (rankings, patients) to (rankings, genes)."""
-        rho = (hpc_ranks @ self._ranks) / self._lengths
-        rho /= np.sqrt(sums_of_squares(hpc_ranks.T))[:, None]
-        return np.asarray(rho, dtype=np.float32)
+        return np.concatenate([*self.in_pieces(hpc_ranks)])
+
+    def in_pieces(self, hpc_ranks: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+        """The product is quickest on many rows, and all that follows on few enough to cache."""
+        for block in _split(hpc_ranks, _CORRELATIONS_PER_BLOCK // self.n_genes):
+            products, lengths = block @ self._ranks, np.sqrt(sums_of_squares(block.T))[:, None]
+            rows = _CORRELATIONS_IN_CACHE // self.n_genes
+            for piece, length in zip(_split(products, rows), _split(lengths, rows), strict=True):
+                rho = piece / self._lengths
+                rho /= length
+                yield rho.astype(np.float32)
 
 
 def permuted_scores(
     hpc_ranks: NDArray[np.float32],
     correlations: GeneCorrelations,
-    sets: Sequence[NDArray[np.intp]],
+    scores: EnrichmentScores,
     orders: NDArray[np.int32],
 ) -> NDArray[np.float64]:
     """One HPC's enrichment scores under each order of the patients, as (orders, sets)."""
-    scores = EnrichmentScores(sets, correlations.n_genes)
-    step = max(_CORRELATIONS_PER_BLOCK // correlations.n_genes, 1)
-    blocks = (orders[start : start + step] for start in range(0, len(orders), step))
-    return np.concatenate([scores(correlations(hpc_ranks[block])) for block in blocks])
+    return np.concatenate([scores(rho) for rho in correlations.in_pieces(hpc_ranks[orders])])
 
 
 def patient_orders(patients: int, permutations: int, rng: np.random.Generator) -> NDArray[np.int32]:
@@ -64,7 +68,7 @@ class PooledNull:
 
     def add(self, es: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Takes one HPC's (orders, sets), true order first, and gives each set's NES and p."""
-        es = es.round(_DECIMALS)
+        es = es.round(DECIMALS)
         nes, p = np.zeros(es.shape[1]), np.ones(es.shape[1])
         for sign, pooled in self._counts.items():
             sizes = np.maximum(sign * es, 0)
@@ -87,6 +91,10 @@ class PooledNull:
                 rates = _share_at_least(pooled)[: len(observed)] / observed
                 q[at] = np.minimum.accumulate(rates)[bins]
         return q
+
+
+def _split(rows: NDArray[np.floating], most: int) -> list[NDArray[np.floating]]:
+    return np.split(rows, range(max(most, 1), len(rows), max(most, 1)))
 
 
 def _bins(sizes: NDArray[np.float64]) -> NDArray[np.intp]:

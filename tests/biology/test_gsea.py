@@ -7,7 +7,7 @@ from polars.testing import assert_frame_equal
 from scipy import stats
 from threadpoolctl import threadpool_limits
 
-from hpc_assets.biology import gene_null
+from hpc_assets.biology import gsea
 from hpc_assets.biology.genes import rank_genes
 from hpc_assets.biology.gsea import enrich
 from hpc_assets.errors import NotEstimableError
@@ -68,14 +68,17 @@ def test_input_order_and_threads_change_nothing(capfd, tmp_path, monkeypatch):
     rows, columns = rng.permutation(7), rng.permutation(400)
     sets = {name: SETS[name][::-1] for name in reversed(SETS)}
 
+    monkeypatch.setattr(gsea, "available_cores", lambda: [0])
     with threadpool_limits(1):
-        first = run(clr, expression, genes)
+        first = run(clr, expression, genes, permutations=150)
+    monkeypatch.setattr(gsea, "available_cores", lambda: [0, 1, 2])
     with threadpool_limits(2):
-        second = run(clr[rows], expression[rows][:, columns], [genes[c] for c in columns], sets)
+        shuffled = clr[rows], expression[rows][:, columns], [genes[c] for c in columns]
+        second = run(*shuffled, sets, permutations=150)
 
     assert_frame_equal(first.results, second.results, check_exact=True)
     assert first.notes == second.notes
-    assert not first.results.equals(run(clr, expression, genes, seed=1).results)
+    assert not first.results.equals(run(clr, expression, genes, permutations=150, seed=1).results)
     assert capfd.readouterr() == ("", "")
     assert not list(tmp_path.iterdir())
 
@@ -120,19 +123,17 @@ def test_copies_are_averaged_and_gaps_take_the_middle_rank():
     assert ranks == {"A": [1, -1, -3, 3], "B": [2, 0, -2, 0]}
 
 
-def test_permutations_of_genes_are_capped(monkeypatch):
-    monkeypatch.setattr(gene_null, "_MOST_PERMUTED_GENES", 400)
+def test_an_hpc_does_not_depend_on_those_beside_it(monkeypatch):
+    monkeypatch.setattr(gsea, "_HPCS_TOGETHER", 2)
     clr, expression = cohort(10)
 
-    capped, usual = (run(clr[:, :1], expression, permutations=count) for count in (1100, 1000))
+    together, alone = (run(each, expression).results for each in (clr, clr[:, 2:]))
 
-    assert capped.results["nes"].equals(usual.results["nes"])
-    assert not capped.results["nes_patient"].equals(usual.results["nes_patient"])
-    assert "permuted 1,000 times" in capped.notes[0]
+    assert_frame_equal(*(each.tail(10).drop("hpc", "q_patient") for each in (together, alone)))
 
 
 @given(seed=st.integers(0, 2**63), patients=st.integers(3, 6), permutations=st.integers(1, 20))
-def test_tiny_studies_give_numbers_in_range_or_null(seed, patients, permutations):
+def test_tiny_studies_give_numbers_in_range(seed, patients, permutations):
     clr, expression = cohort(patients, seed)
     sets = {"one": GENES[:1], "few": GENES[1:4], "most": GENES[:11]}
 
@@ -143,7 +144,7 @@ def test_tiny_studies_give_numbers_in_range_or_null(seed, patients, permutations
     assert results.select(pl.col("p", "q").is_between(0, 1).all()).row(0) == (True, True)
     assert results.select(pl.col("^.*[pq]_patient$").is_between(1e-9, 1).all()).row(0) == (1, 1)
     assert results["nes"].is_finite().all()
-    assert results.filter(pl.col("nes").is_null())["q"].is_null().all()
+    assert not any(results.null_count().row(0))
     assert (results["nes"] * results["es"] >= 0).all()
 
 

@@ -26,13 +26,16 @@ def significance(es):
 
 @pytest.mark.parametrize("patients", [12, 369, 900])
 def test_permuted_scores_match_scipy_on_permuted_patients(patients, monkeypatch):
-    monkeypatch.setattr(patient_null, "_CORRELATIONS_PER_BLOCK", 60)
+    monkeypatch.setattr(patient_null, "_CORRELATIONS_PER_BLOCK", 90)
+    monkeypatch.setattr(patient_null, "_CORRELATIONS_IN_CACHE", 60)
     rng = np.random.default_rng(0)
     share, expression = rng.normal(size=(patients, 1)), rng.normal(size=(patients, 30)).round(1)
     sets, orders = [np.arange(8), np.arange(5, 20)], patient_orders(patients, 4, rng)
 
     correlations = GeneCorrelations(centred_ranks(expression))
-    es = permuted_scores(centred_ranks(share)[:, 0], correlations, sets, orders)
+    es = permuted_scores(
+        centred_ranks(share)[:, 0], correlations, EnrichmentScores(sets, 30), orders
+    )
 
     rho = [stats.spearmanr(share[order], expression).statistic[0, 1:] for order in orders]
     np.testing.assert_allclose(es, EnrichmentScores(sets, 30)(np.float32(rho)), atol=1e-6)
@@ -70,7 +73,8 @@ def test_shuffled_real_patients_are_rarely_called(data, gene_sets):
     sets = list(match_sets(ranked.symbols, hallmark, (15, 500)).members.values())
     correlations, orders = GeneCorrelations(ranked.ranks), patient_orders(len(counts), 320, rng)
     hpcs = centred_ranks(logs - logs.mean(axis=1, keepdims=True)).T
-    es = np.array([permuted_scores(ranks, correlations, sets, orders) for ranks in hpcs])
+    scores = EnrichmentScores(sets, correlations.n_genes)
+    es = np.array([permuted_scores(ranks, correlations, scores, orders) for ranks in hpcs])
 
     # Each of the last 20 shuffles plays the observed order against the first 300.
     trials = np.array([significance(es[:, [last, *range(1, 301)]]) for last in range(301, 321)])

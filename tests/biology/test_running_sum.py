@@ -3,8 +3,8 @@ import polars as pl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_assets.biology.gene_null import prerank
 from hpc_assets.biology.genes import match_sets
+from hpc_assets.biology.prerank import prerank
 from hpc_assets.biology.running_sum import EnrichmentScores, falling_order
 
 
@@ -31,7 +31,7 @@ def test_both_scores_are_the_extreme_of_the_walk(seed, genes, decimals):
     sets = {name: rng.permutation(genes)[: rng.integers(1, genes)] for name in "abcd"}
 
     ours = EnrichmentScores(list(sets.values()), genes)(scores[None])[0]
-    theirs = prerank(scores, [str(gene) for gene in range(genes)], sets, 5, seed)["es"]
+    theirs = prerank(scores, [str(gene) for gene in range(genes)], sets)["es"]
 
     for members, *found in zip(sets.values(), ours, theirs, strict=True):
         path = walk(scores, members)
@@ -51,7 +51,7 @@ def test_both_scores_equal_fgsea(data, gene_sets):
     members = {name: members[name] for name in expected["pathway"].cast(str)}
 
     ours = EnrichmentScores(list(members.values()), len(genes))(scores[None])[0]
-    theirs = prerank(scores, genes, members, 2, 0)
+    theirs = prerank(scores, genes, members)
 
     np.testing.assert_allclose(ours, expected["ES"], atol=1e-7, rtol=0)
     np.testing.assert_allclose(theirs["es"], expected["ES"], atol=1e-7, rtol=0)

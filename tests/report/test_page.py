@@ -342,7 +342,7 @@ def test_methods_give_the_values_used_and_not_those_asked_for(whole):
         ({"encoder": {"network": "small"}}, "five convolutions"),
         ({"folds": {"count": 3, "by": "site"}}, "3 folds of whole sites"),
         ({"survival": {"bootstrap_draws": 250}}, "250 bootstrap draws"),
-        ({"biology": {"permutations": 9000}}, "genes were permuted 2,500 times"),
+        ({"biology": {"permutations": 9000}}, "genes were permuted 9,000 times"),
         ({"gene_sets": "private/hallmark.gmt"}, "sets of hallmark.gmt that"),
     ],
 )

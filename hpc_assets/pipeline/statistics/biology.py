@@ -97,6 +97,7 @@ def immune_correlations(work: Work) -> None:
     only_fold="all",
     settings=("biology.min_patients", "biology.permutations", "biology.set_size", "seed"),
     checks={"gene_sets_can_be_tested": "There are enough patients, and genes of every set."},
+    version=2,
 )
 def gsea_results(work: Work) -> None:
     """Gene set enrichment for each HPC, with FDRs from permuting genes and permuting patients."""

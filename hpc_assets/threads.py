@@ -1,7 +1,8 @@
 """Blocks of array work in threads. Unlike BLAS's own, these also share the work between products."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy  # noqa: F401 (its BLAS must be loaded to be found)
@@ -12,22 +13,30 @@ from hpc_assets.progress import progress
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MOST_THREADS = 16
+"""Each holds a block, and all share the interpreter's lock between numpy's calls."""
+
 # Found once, since looking for the loaded libraries takes longer than a small slide's work.
 _BLAS = ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def thread_pool() -> Iterator[Executor]:
+    """As many threads as BLAS would take, which `OMP_NUM_THREADS` and Dask can lower."""
+    threads = max((library["num_threads"] for library in _BLAS.info()), default=1)
+    with _BLAS.limit(limits=1):
+        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def map_threads(
     function: Callable[[Item], Result], items: Sequence[Item], label: str
 ) -> list[Result]:
-    """On as many threads as BLAS would take, which `OMP_NUM_THREADS` and Dask can lower."""
-    threads = max((library["num_threads"] for library in _BLAS.info()), default=1)
-    if min(threads, len(items)) <= 1:
-        return list(progress(map(function, items), len(items), label))
-    with _BLAS.limit(limits=1), ThreadPoolExecutor(threads) as pool:
-        try:
-            return list(progress(pool.map(function, items), len(items), label))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with thread_pool() as pool:
+        return list(progress(pool.map(function, items), len(items), label))
 
 
 def slices(total: int, size: int) -> Iterator[slice]:

@@ -14,13 +14,6 @@ from hpc_assets.biology.running_sum import DECIMALS, EnrichmentScores, weights_o
 Floats = NDArray[np.float64]
 
 _PERMUTATIONS_PER_JOB = 25
-_GSEA_PERMUTATIONS = 1000
-_MOST_PERMUTED_GENES = 50_000_000
-
-
-def affordable_permutations(permutations: int, n_genes: int) -> int:
-    """gseapy holds all its permutations at once, at about 42 bytes a gene. This allows 2 GB."""
-    return min(permutations, max(_MOST_PERMUTED_GENES // n_genes, _GSEA_PERMUTATIONS))
 
 
 def gene_null(

@@ -1,14 +1,13 @@
 """Gene set enrichment of each HPC's correlations with expression."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 
 from hpc_assets.biology.gene_null import gene_null, significance
 from hpc_assets.biology.genes import counted, match_sets, rank_genes
@@ -23,14 +22,12 @@ from hpc_assets.biology.ranks import centred_ranks
 from hpc_assets.biology.running_sum import EnrichmentScores
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.progress import progress
-from hpc_assets.study.compute import available_cores
+from hpc_assets.threads import thread_pool
 
 _FEWEST_PATIENTS = 3
 _HPCS_TOGETHER = 8
 """These share the sorting of each permutation of the genes, and their nulls are held at once."""
 _ORDERS_PER_JOB = 128
-_MOST_THREADS = 16
-"""Each holds a block of scores, so this bounds the memory on a large machine."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,7 @@ def enrich(
     rho = correlations(hpc_ranks.T[hpcs])
     jobs = np.array_split(orders, -(-len(orders) // _ORDERS_PER_JOB))
     pooled, frames = PooledNull(), []
-    threads = min(len(available_cores()), _MOST_THREADS)
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(threads) as pool:
+    with thread_pool() as pool:
         by_gene = zip(
             hpcs, rho, _gene_nulls(rho, scores, permutations, gene_seed, pool), strict=True
         )

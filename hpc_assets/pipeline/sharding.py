@@ -35,7 +35,8 @@ def slide_shards(
     """The shard of each slide in `keys`.
 
     `load` gives the function from a slide's source to its rows. It is called once in each process
-    that has a slide to compute, so it and the sources must be picklable.
+    that has a slide to compute, so it and the sources must be picklable. Unless it `uses_device`,
+    several threads may call the function at once.
     """
     lake, partition = work.lake, {"cohort": work.cohort}
     if "fold" in table.schema:

@@ -12,10 +12,14 @@ from hpc_assets.cluster.tasks import Model
 from hpc_assets.errors import StudyError
 from hpc_assets.lake.step import Work
 from hpc_assets.progress import progress
+from hpc_assets.threads import thread_pool
 from hpc_assets.workers import Lost, map_isolated
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_FEWEST_TO_SHARE = 32
+"""Fewer slides would leave threads idle, and do better by sharing each slide's blocks."""
 
 
 def map_slides(
@@ -50,7 +54,15 @@ def map_model(
         return _on_each_gpu(model, items, gpus)
     if compute.cluster and not gpus:
         return (result for _, result in map_on_cluster(compute, work.lake.root, model, items))
-    return map(load(), items)
+    if uses_device or len(items) < _FEWEST_TO_SHARE:
+        return map(load(), items)
+    return _in_threads(load(), items)
+
+
+def _in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """A slide to each thread, so that one's reading and writing overlap another's arithmetic."""
+    with thread_pool() as pool:
+        yield from pool.map(function, items)
 
 
 def _share(work: Work) -> Share:

@@ -68,11 +68,9 @@ def test_input_order_and_threads_change_nothing(capfd, tmp_path, monkeypatch):
     rows, columns = rng.permutation(7), rng.permutation(400)
     sets = {name: SETS[name][::-1] for name in reversed(SETS)}
 
-    monkeypatch.setattr(gsea, "available_cores", lambda: [0])
     with threadpool_limits(1):
         first = run(clr, expression, genes, permutations=150)
-    monkeypatch.setattr(gsea, "available_cores", lambda: [0, 1, 2])
-    with threadpool_limits(2):
+    with threadpool_limits(3):
         shuffled = clr[rows], expression[rows][:, columns], [genes[c] for c in columns]
         second = run(*shuffled, sets, permutations=150)
 

@@ -2,7 +2,6 @@
 
 import polars as pl
 
-from hpc_assets.biology.gene_null import affordable_permutations
 from hpc_assets.report.page.frames import Row, by_cohort
 from hpc_assets.report.page.notes import fact
 from hpc_assets.report.results import Results
@@ -46,7 +45,6 @@ def gsea_runs(results: Results) -> dict[str, Row]:
             "sets": part["gene_set"].n_unique(),
             "patients": fact(results, "gsea_results", "patients", cohort),
             "genes": fact(results, "gsea_results", "genes", cohort),
-            "gene_permutations": _gene_permutations(results, cohort),
             "is_scaled": expression.filter(cohort=cohort)["is_scaled"].any(),
             "marked_by_gene": (part["q"] < limit).sum(),
             "marked_by_patient": (part["q_patient"] < limit).sum(),
@@ -59,9 +57,3 @@ def gsea_runs(results: Results) -> dict[str, Row]:
 def _cohorts(results: Results, frame: pl.DataFrame) -> dict[str, pl.DataFrame]:
     parts = by_cohort(results.study, frame).partition_by("cohort")
     return {part["cohort"][0]: part for part in parts}
-
-
-def _gene_permutations(results: Results, cohort: str) -> int:
-    asked = results.study.biology.permutations
-    genes = fact(results, "gsea_results", "genes", cohort)
-    return affordable_permutations(asked, genes) if genes else asked

@@ -17,10 +17,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_info
 
 from benchmarks.bench import Bench, Row
 
-STAGES = ("tiling", "embedding", "gpu", "atlas", "cox", "gsea", "lake")
+STAGES = ("tiling", "embedding", "gpu", "atlas", "paper_atlas", "cox", "gsea", "lake")
 _HEADER = ("Stage", "Us", "Peer", "Ratio", "Agreement", "Limit", "Met")
 
 
@@ -35,9 +36,11 @@ def table(rows: list[Row]) -> str:
 
 def hardware(bench: Bench) -> str:
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    kernels = {each["architecture"] for each in threadpool_info() if "architecture" in each}
     return (
         f"{bench.cores} cores of {named[1] if named else platform.machine()}, "
-        f"{psutil.virtual_memory().total / 1e9:.0f} GB, Python {platform.python_version()}"
+        f"{psutil.virtual_memory().total / 1e9:.0f} GB, Python {platform.python_version()}, "
+        f"BLAS kernels {', '.join(sorted(kernels))}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Blocks of array work in threads. Unlike BLAS's own, these also share the work between products."""
+"""Blocks of array work in threads. BLAS's own would share only the matrix products."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor

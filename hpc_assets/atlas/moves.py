@@ -39,7 +39,7 @@ def _compiled(function: Function) -> Function:
 @_compiled
 def move_nodes(level: Level, labels: Nodes, queue: Nodes) -> None:
     """Moves each node of the `queue` to its best community, and requeues those that it leaves."""
-    starts, ends, weights, strengths, scale = level
+    starts, ends, _, strengths, scale = level
     nodes = len(labels)
     totals, sizes = np.zeros(nodes), np.zeros(nodes, np.int32)
     for node in range(nodes):

@@ -2,7 +2,7 @@
 
 A row's score is |r|^2 - 2 q.r, its squared distance less the query's squared length. Keeping the
 best in a heap would cost more than the product. So a random part of the rows gives each query a
-threshold that enough rows should beat, and one comparison sifts each block while it is in the cache.
+threshold that enough rows should beat, and one comparison sifts each block in the cache.
 """
 
 import math

@@ -1,0 +1,43 @@
+"""`hpc run` on a whole study, and the ready queries on its catalog."""
+
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.contestant import Clock
+
+
+def run(clock: Clock, study: str) -> None:
+    with clock():
+        subprocess.run([sys.executable, "-m", "hpc_assets", "run", "--study", study], check=True)
+
+
+def step_seconds(lake: Path) -> dict[str, float]:
+    """By asset, over all its partitions, as Dagster recorded them."""
+    import dagster as dg
+
+    seconds: Counter[str] = Counter()
+    with dg.DagsterInstance.from_config(str(lake / "dagster")) as instance:
+        for run_id in instance.get_run_ids():
+            for step in instance.get_run_step_stats(run_id):
+                if step.start_time and step.end_time:
+                    seconds.update({step.step_key: step.end_time - step.start_time})
+    return dict(seconds.most_common())
+
+
+def queries(clock: Clock, lake: str, patient: str) -> dict[str, object]:
+    """Each on a new connection, from opening the catalog to the last row."""
+    from hpc_assets.cli.query import ready_queries
+    from hpc_assets.lake.duck import connect
+
+    catalog, values, rows = Path(lake, "catalog.duckdb"), {"patient": patient, "hpc": "0"}, {}
+    for name, query in ready_queries().items():
+        given = {key: value for key, value in values.items() if f"${key}" in query.text}
+        with clock(name), connect(catalog, read_only=True) as db:
+            rows[name] = len(db.execute(query.text, given).fetchall())
+    with connect(catalog, read_only=True) as db:
+        (counted,) = db.sql(
+            "SELECT count(DISTINCT slide_id), count(*) FROM final.tile_hpcs"
+        ).fetchall()
+    return {"rows": rows, "labelled": counted, "steps": step_seconds(Path(lake))}

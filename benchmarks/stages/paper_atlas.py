@@ -1,0 +1,36 @@
+"""One fold's atlas at the paper's size, where the only peer is leidenalg, for the quality."""
+
+import math
+
+import numpy as np
+from scipy import sparse
+
+from benchmarks.atlas_checks import PAPER, agreement_of, atlas_input, name_of, quality
+from benchmarks.bench import Bench, Row, describe
+
+_MOST_MINUTES, _MOST_GB = 15, 6
+
+
+def compare(bench: Bench) -> list[Row]:
+    sampled = 3000 if bench.is_quick else PAPER.tiles
+    folder = atlas_input(bench, sampled)
+    us = bench.run("ours.atlas:fit", folder=folder, out=folder / "ours.npz")
+    # This takes longer than all else together, so it is kept from run to run.
+    kept = {each: folder / f"leidenalg-{each}.npz" for each in PAPER.resolutions}
+    if missing := [resolution for resolution, file in kept.items() if not file.exists()]:
+        given = {"resolutions": missing, "iterations": PAPER.iterations}
+        bench.run("peers.leidenalg_alone:cluster", graph=folder / "graph.npz", **given)
+    graph = sparse.load_npz(folder / "graph.npz")
+    reference = [float(np.load(file)["quality"]) for file in kept.values()]
+    for (resolution, file), stated in zip(kept.items(), reference, strict=True):
+        if not math.isclose(quality(graph, np.load(file)["labels"], resolution), stated):
+            raise ValueError(f"{file} is of another graph. Delete it.")
+    agreement, agrees = agreement_of(folder, graph, reference)
+    row = Row(
+        name_of(sampled),
+        describe(us),
+        limit=f"{_MOST_MINUTES} min, {_MOST_GB} GB",
+        agreement=agreement,
+        is_met=us.seconds <= 60 * _MOST_MINUTES and us.peak_gb <= _MOST_GB and agrees,
+    )
+    return [row]

@@ -10,6 +10,8 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
+from hpc_assets.encoder.transfer import send
+
 _RGB_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
@@ -58,7 +60,7 @@ def _crop_and_turn(tiles: Tensor, views: Views, dice: _Dice) -> Tensor:
     linear = torch.diag_embed(dice.signs(2) * scale[:, None])
     is_transposed = dice.uniform()[:, None, None] < 0.5
     linear = torch.where(is_transposed, linear.flip(2), linear)
-    affine = torch.cat([linear, shift[..., None]], dim=2).to(tiles.device)
+    affine = send(torch.cat([linear, shift[..., None]], dim=2), tiles.device)
     view_px = round(side * views.size)
     grid = functional.affine_grid(affine, [count, channels, view_px, view_px], align_corners=False)
     return functional.grid_sample(tiles, grid, padding_mode="border", align_corners=False)
@@ -79,14 +81,14 @@ def _recolour(tiles: Tensor, views: Views, dice: _Dice) -> Tensor:
     mix[:, 1, 2] = -mix[:, 2, 1]
     gain = (1 + brightness) * (1 + contrast)
     matrix = gain[:, None, None] * (_RGB_TO_YIQ.inverse() @ mix @ _RGB_TO_YIQ)
-    mean_luma = tiles.mean(dim=(2, 3)) @ _RGB_TO_YIQ[0].to(tiles.device)
-    offset = (-contrast * (1 + brightness)).to(tiles.device) * mean_luma
-    recoloured = torch.baddbmm(offset[:, None, None], matrix.to(tiles.device), tiles.flatten(2))
+    mean_luma = tiles.mean(dim=(2, 3)) @ send(_RGB_TO_YIQ[0], tiles.device)
+    offset = send(-contrast * (1 + brightness), tiles.device) * mean_luma
+    recoloured = torch.baddbmm(offset[:, None, None], send(matrix, tiles.device), tiles.flatten(2))
     return recoloured.view_as(tiles).clamp(0, 1)
 
 
 def _refocus(tiles: Tensor, strength: float, dice: _Dice) -> Tensor:
     """Move each tile towards its 3x3 mean, which blurs it, or away, which sharpens it."""
     blurred = functional.avg_pool2d(tiles, 3, stride=1, padding=1, count_include_pad=False)
-    share = dice.uniform(-strength, strength).to(tiles.device)[:, None, None, None]
+    share = send(dice.uniform(-strength, strength), tiles.device)[:, None, None, None]
     return (tiles + share * (blurred - tiles)).clamp(0, 1)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpc_assets.encoder.blueprint import Blueprint, Pooling, Preprocessing
+from hpc_assets.encoder.transfer import send
 
 
 class Backbone(nn.Module):
@@ -45,7 +46,8 @@ def preprocess(tiles: Tensor, steps: Preprocessing) -> Tensor:
         tiles = functional.interpolate(tiles, steps.resize_px, mode=mode, antialias=smooth)
     edge = round((steps.resize_px - steps.crop_px) / 2)
     tiles = tiles[..., edge : edge + steps.crop_px, edge : edge + steps.crop_px].clamp(0, 1)
-    mean, sd = (tiles.new_tensor(each).view(3, 1, 1) for each in (steps.mean, steps.sd))
+    moments = torch.tensor([steps.mean, steps.sd], dtype=tiles.dtype).view(2, 3, 1, 1)
+    mean, sd = send(moments, tiles.device).unbind()
     return (tiles - mean) / sd
 
 

@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hpc_assets.encoder.transfer import send_beside
 from hpc_assets.errors import StudyError
 
 
@@ -22,17 +23,28 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def half_precision(device: torch.device) -> torch.dtype | None:
-    """The type for mixed precision, or None to stay in float32."""
-    if device.type != "cuda":
+def half_precision(device: torch.device, precision: str = "auto") -> torch.dtype | None:
+    """The type for training in mixed precision, or None to stay in float32."""
+    if device.type != "cuda" or precision == "float32":
         return None
     # Cards before Ampere (capability 8) only emulate bfloat16.
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
 
 
-def inference_precision(device: torch.device) -> torch.dtype | None:
+def inference_precision(device: torch.device, precision: str = "auto") -> torch.dtype | None:
     """bfloat16's 8 bits would blur the distances between close tiles; float16 has 11."""
-    return torch.float16 if half_precision(device) else None
+    return torch.float16 if half_precision(device, precision) else None
+
+
+def has_native_bfloat16() -> bool:
+    """Without these instructions, a CPU emulates it, and is slower than in float32."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()  # type: ignore[no-untyped-call]
+
+
+def allow_tensor_float(device: torch.device, precision: str) -> None:
+    """Unless it is told not to, cuDNN rounds a float32 convolution's inputs to 11 bits."""
+    if device.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = precision != "float32"
 
 
 def inference_batch_size(device: torch.device, tile_px: int) -> int:
@@ -42,9 +54,10 @@ def inference_batch_size(device: torch.device, tile_px: int) -> int:
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+    # A weight's cast that was cached outside a CUDA graph would never be renewed.
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
 def to_device(tiles: NDArray[np.uint8], device: torch.device) -> Tensor:
     """N x H x W x 3 bytes as N x 3 x H x W in [0, 1]. Bytes are a quarter of the transfer."""
-    return torch.from_numpy(tiles).to(device).permute(0, 3, 1, 2) / 255
+    return send_beside(tiles, device).permute(0, 3, 1, 2) / 255

@@ -1,31 +1,78 @@
 """Applying a trained network."""
 
+from collections.abc import Callable, Iterable, Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
-from hpc_assets.encoder.device import autocast, inference_batch_size, inference_precision, to_device
+from hpc_assets.encoder.backbone import Backbone
+from hpc_assets.encoder.device import (
+    allow_tensor_float,
+    autocast,
+    has_native_bfloat16,
+    inference_batch_size,
+    inference_precision,
+    to_device,
+)
+from hpc_assets.encoder.frozen import freeze, freeze_for_bfloat16, multiply_with_onednn
+from hpc_assets.encoder.networks import PaperNetwork
+from hpc_assets.encoder.replay import Replayed, can_replay
+from hpc_assets.encoder.transfer import Arrivals
+
+# A slide's last batch is filled up, and a larger batch gains a CPU nothing.
+_MOST_TILES_FILLED_ON_A_CPU = 32
 
 
 class Embedder:
+    """It takes the `network` over, and may rearrange it."""
+
     def __init__(
-        self, network: nn.Module, weights: dict[str, Tensor], device: torch.device
+        self, network: nn.Module, tile_px: int, device: torch.device, precision: str = "auto"
     ) -> None:
-        network.load_state_dict(weights)
         # In evaluation mode, batch norm uses its stored moments and not the batch's.
         network.eval()
-        for module in list(network.modules()):
-            if parametrize.is_parametrized(module):
-                parametrize.remove_parametrizations(module, "weight")
-        self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._device, self._half = device, inference_precision(device)
-
-    def batch_size(self, tile_px: int) -> int:
-        return inference_batch_size(self._device, tile_px)
+        allow_tensor_float(device, precision)
+        self._device, is_cpu = device, device.type == "cpu"
+        self.half = inference_precision(device, precision)
+        """The type that some layers compute in, or None if all do in float32."""
+        self._network: Callable[[Tensor], Tensor]
+        if isinstance(network, PaperNetwork):
+            if is_cpu and precision == "auto" and has_native_bfloat16():
+                frozen, self.half = freeze_for_bfloat16(network, tile_px)
+            else:
+                frozen = freeze(network, device, self.half)
+            self._autocast = None
+            self._network = Replayed(frozen) if can_replay(device) else frozen
+        else:
+            self._network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._autocast = self.half
+        if isinstance(network, Backbone):
+            tile_px = max(tile_px, network.blueprint.preprocessing.crop_px)
+            if is_cpu:
+                multiply_with_onednn(network)
+        # Another batch size may sum in another order, and half precision would magnify that.
+        self._is_filled = self.half is not None or can_replay(device)
+        self.batch_size = inference_batch_size(device, tile_px)
+        if self._is_filled and is_cpu:
+            self.batch_size = min(self.batch_size, _MOST_TILES_FILLED_ON_A_CPU)
 
     def __call__(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
-        with torch.inference_mode(), autocast(self._device, self._half):
-            z: Tensor = self._network(to_device(tiles, self._device))
-        return z.float().cpu().numpy()
+        batches = np.split(tiles, range(self.batch_size, len(tiles), self.batch_size))
+        return np.concatenate(list(self.each(batches)))
+
+    def each(self, batches: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.float32]]:
+        """Of up to `batch_size` tiles. A GPU is given the next before a result is waited for."""
+        arrivals = Arrivals(self._device)
+        for batch in batches:
+            arrivals.add(self._embed(batch))
+            yield from (z.numpy() for z in arrivals.ready())
+        yield from (z.numpy() for z in arrivals.rest())
+
+    def _embed(self, tiles: NDArray[np.uint8]) -> Tensor:
+        count = len(tiles)
+        if self._is_filled and count < self.batch_size:
+            tiles = tiles.take(range(self.batch_size), axis=0, mode="wrap")
+        with torch.inference_mode(), autocast(self._device, self._autocast):
+            return self._network(to_device(tiles, self._device))[:count].float()

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Generator, Tensor, nn
 
-from hpc_assets.encoder.device import half_precision, to_device
+from hpc_assets.encoder.device import allow_tensor_float, half_precision, to_device
+from hpc_assets.encoder.replay import Replayed, can_replay
 from hpc_assets.encoder.team import Team
+from hpc_assets.encoder.transfer import Arrivals
 from hpc_assets.errors import StudyError
 
 
@@ -23,6 +26,7 @@ class Schedule:
     has_cosine_decay: bool
     beta1: float
     seed: int
+    precision: str = "auto"
 
 
 class Loop(ABC):
@@ -30,26 +34,44 @@ class Loop(ABC):
 
     section: ClassVar[str]
     """The part of study.yaml that holds its settings."""
+    is_replayable: ClassVar[bool] = False
+    """Whether `_loss` launches the same kernels at every step, as `Replayed` needs."""
 
     def __init__(
         self, network: nn.Module, schedule: Schedule, device: torch.device, team: Team
     ) -> None:
         self.network = network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.losses: list[float] = []
-        self.schedule, self._device, self._half = schedule, device, half_precision(device)
+        """On a GPU, the last step's is missing until the next step, a checkpoint or the end."""
+        self._arriving = Arrivals(device)
+        self.schedule, self._device = schedule, device
+        self._half = half_precision(device, schedule.precision)
+        allow_tensor_float(device, schedule.precision)
         self._optimizer = torch.optim.Adam(
-            network.parameters(), schedule.learning_rate, betas=(schedule.beta1, 0.999)
+            network.parameters(),
+            schedule.learning_rate,
+            betas=(schedule.beta1, 0.999),
+            # It also skips an overflowed step on the device, where the scaler would read a flag.
+            fused=device.type == "cuda" or None,
         )
         self._scaler = torch.GradScaler(device.type, enabled=self._half == torch.float16)
         self.team = team
+
+    @property
+    def steps_taken(self) -> int:
+        return len(self.losses) + len(self._arriving)
 
     @abstractmethod
     def remaining_batches(self) -> Iterator[NDArray[np.int64]]:
         """The tile numbers for each step still to come."""
 
     @abstractmethod
-    def _loss(self, tiles: Tensor, rng: Generator) -> Tensor:
-        """Of the whole batch, of which `tiles` are this process's share."""
+    def _inputs(self, tiles: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+        """The arguments of `_loss`, from this process's share of the batch."""
+
+    @abstractmethod
+    def _loss(self, *inputs: Tensor) -> Tensor:
+        """Of the whole batch."""
 
     def own_batches(self) -> Iterator[NDArray[np.int64]]:
         """This process's share of each of `remaining_batches`."""
@@ -64,21 +86,26 @@ class Loop(ABC):
     def train(self, batches: Iterable[NDArray[np.uint8]]) -> Iterator[float]:
         """Take a step on the pixels of each of `own_batches`, and yield its loss."""
         self.network.train()
-        objective = self.team.averaging(self.network, self._loss)
+        backward: Callable[..., Tensor]
+        backward = partial(self._backward, self.team.averaging(self.network, self._loss))
+        if self.is_replayable and self.team.size == 1 and can_replay(self._device):
+            backward = Replayed(backward, self.network.buffers())
+        told = len(self.losses)
         for batch in batches:
-            loss = self._step(objective, to_device(batch, self._device))
-            if not math.isfinite(loss):
-                raise StudyError(
-                    f"The training loss became {loss} at step {len(self.losses) + 1}. "
-                    f"Lower {self.section}.learning_rate in study.yaml."
-                )
-            self.losses.append(loss)
-            yield loss
+            self._arriving.add(self._step(backward, to_device(batch, self._device)))
+            self._note(self._arriving.ready())
+            # A checkpoint between two of these brings in one more.
+            while told < len(self.losses):
+                yield self.losses[told]
+                told += 1
+        self._note(self._arriving.rest())
+        yield from self.losses[told:]
 
     def weights(self) -> dict[str, Tensor]:
         return {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
 
     def checkpoint(self) -> dict[str, Tensor]:
+        self._note(self._arriving.rest())
         state = {f"network.{name}": value for name, value in self.weights().items()}
         for index, moments in self._optimizer.state_dict()["state"].items():
             state |= {f"adam.{index}.{name}": m.cpu().contiguous() for name, m in moments.items()}
@@ -88,25 +115,50 @@ class Loop(ABC):
 
     def resume(self, checkpoint: dict[str, Tensor]) -> None:
         self.network.load_state_dict(part(checkpoint, "network."))
-        indices = range(len(list(self.network.parameters())))
-        moments = {i: found for i in indices if (found := part(checkpoint, f"adam.{i}."))}
+        moments = {
+            index: {name: _laid_out_like(parameter, m) for name, m in found.items()}
+            for index, parameter in enumerate(self.network.parameters())
+            if (found := part(checkpoint, f"adam.{index}."))
+        }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         scaling = {name: value.item() for name, value in part(checkpoint, "scaler.").items()}
         self._scaler.load_state_dict(self._scaler.state_dict() | scaling)
         self.losses = checkpoint["losses"].tolist()
 
-    def _step(self, objective: Callable[..., Tensor], tiles: Tensor) -> float:
-        plan, step = self.schedule, len(self.losses)
+    def _step_seed(self) -> int:
+        # torch's CPU generator keeps only 32 bits of its seed, so mix the two numbers first.
+        sequence = np.random.SeedSequence(self.schedule.seed, spawn_key=[self.steps_taken])
+        return int(sequence.generate_state(1)[0])
+
+    def _step(self, backward: Callable[..., Tensor], tiles: Tensor) -> Tensor:
+        plan, step = self.schedule, self.steps_taken
         decay = (1 + math.cos(math.pi * step / plan.steps)) / 2 if plan.has_cosine_decay else 1
         self._optimizer.param_groups[0]["lr"] = plan.learning_rate * decay
-        # torch's CPU generator keeps only 32 bits of its seed, so mix the two numbers first.
-        step_seed = np.random.SeedSequence(plan.seed, spawn_key=[step]).generate_state(1)[0]
-        loss = objective(tiles, Generator().manual_seed(int(step_seed)))
-        self._optimizer.zero_grad()
-        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        loss = backward(*self._inputs(tiles, Generator().manual_seed(self._step_seed())))
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        return loss.item()
+        return loss
+
+    def _backward(self, objective: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        # Gradients are made anew and not added to, so a replay overwrites them.
+        self._optimizer.zero_grad(set_to_none=True)
+        loss = objective(*inputs)
+        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        return loss.detach()
+
+    def _note(self, losses: list[Tensor]) -> None:
+        for loss in map(float, losses):
+            if not math.isfinite(loss):
+                raise StudyError(
+                    f"The training loss became {loss} at step {len(self.losses) + 1}. "
+                    f"Lower {self.section}.learning_rate in study.yaml."
+                )
+            self.losses.append(loss)
+
+
+def _laid_out_like(parameter: Tensor, moment: Tensor) -> Tensor:
+    """Fused Adam needs a moment's strides to be its parameter's, which is channels-last."""
+    return torch.empty_like(parameter).copy_(moment) if moment.dim() else moment
 
 
 def part(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

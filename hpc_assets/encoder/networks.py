@@ -16,20 +16,23 @@ def build_network(name: str, tile_px: int, dimensions: int, seed: int = 0) -> nn
         return _paper(tile_px, dimensions) if name == "paper" else _small(dimensions)
 
 
-def _paper(tile_px: int, dimensions: int) -> nn.Module:
+class PaperNetwork(nn.Sequential):
     """The HPL authors' ResNet with self-attention: 21 M parameters at 224 px."""
+
+
+def _paper(tile_px: int, dimensions: int) -> nn.Module:
     layers: list[nn.Module] = [_convolve(3, 32, kernel=7, stride=2)]
     channels, side = 32, math.ceil(tile_px / 2)
     for stage, width in enumerate((32, 64, 128, 256, 512), 1):
-        layers.append(_Residual(channels))
+        layers.append(Residual(channels))
         if stage == 2:
             layers.append(_SelfAttention(channels))
-        layers.append(_Residual(channels))
+        layers.append(Residual(channels))
         if side % 2:
             layers.append(nn.ZeroPad2d((0, 1, 0, 1)))
         layers.append(_convolve(channels, width, kernel=4, stride=2))
         channels, side = width, math.ceil(side / 2)
-    network = nn.Sequential(
+    network = PaperNetwork(
         *layers,
         nn.Flatten(),
         _dense(channels * side * side, 1024),
@@ -71,10 +74,11 @@ def _dense(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU())
 
 
-class _Residual(nn.Module):
+class Residual(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.branch = nn.Sequential(*(_convolve(channels, channels, kernel=5) for _ in range(2)))
+        halves = (_convolve(channels, channels, kernel=5) for _ in range(2))
+        self.branch: nn.Module = nn.Sequential(*halves)
         # Blocks start close to the identity. With the usual scale of 1, the loss barely falls
         # for hundreds of steps; with 0, the ReLU after it would pass no gradient.
         last_norm = [m for m in self.branch.modules() if isinstance(m, nn.BatchNorm2d)][-1]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Generator, Tensor, nn
+from torch.nn.utils import parametrize
 
 from hpc_assets.encoder.augment import Views, random_views
 from hpc_assets.encoder.device import autocast
@@ -35,6 +36,7 @@ class Plan(Schedule):
 
 class Trainer(Loop):
     section = "encoder"
+    is_replayable = True
 
     def __init__(
         self, network: nn.Module, plan: Plan, device: torch.device, team: Team = ALONE
@@ -43,7 +45,7 @@ class Trainer(Loop):
         self._plan = plan
 
     def remaining_batches(self) -> Iterator[NDArray[np.int64]]:
-        plan, first = self._plan, len(self.losses)
+        plan, first = self._plan, self.steps_taken
         steps_per_epoch = plan.tiles // plan.batch_size
         for step in range(first, plan.steps):
             epoch, batch = divmod(step, steps_per_epoch)
@@ -51,10 +53,18 @@ class Trainer(Loop):
                 order = np.random.default_rng([plan.seed, epoch]).permutation(plan.tiles)
             yield order[batch * plan.batch_size : (batch + 1) * plan.batch_size]
 
-    def _loss(self, tiles: Tensor, rng: Generator) -> Tensor:
-        plan, team, count = self._plan, self.team, self._plan.batch_size
-        views = [random_views(tiles, plan.views, rng, count, team.share(count)) for _ in range(2)]
-        with autocast(self._device, self._half), team.whole_batch_norm():
-            z = [self.network(view.contiguous(memory_format=torch.channels_last)) for view in views]
-        first, second = (team.gather(own.float(), count) for own in z)
-        return barlow_twins_loss(first, second, plan.off_diagonal_weight)
+    def _inputs(self, tiles: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+        plan, count = self._plan, self._plan.batch_size
+        rows = self.team.share(count)
+        views = (random_views(tiles, plan.views, rng, count, rows) for _ in range(2))
+        return tuple(view.contiguous(memory_format=torch.channels_last) for view in views)
+
+    def _loss(self, *views: Tensor) -> Tensor:
+        with parametrize.cached():
+            # Reading a weight normalises it: here in float32, and once for both views.
+            for layer in filter(parametrize.is_parametrized, self.network.modules()):
+                _ = layer.weight
+            with autocast(self._device, self._half), self.team.whole_batch_norm():
+                z = [self.network(view) for view in views]
+        first, second = (self.team.gather(own.float(), self._plan.batch_size) for own in z)
+        return barlow_twins_loss(first, second, self._plan.off_diagonal_weight)

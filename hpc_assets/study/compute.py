@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -40,6 +40,8 @@ class Compute(Section):
     """A run ends when its cluster has had no workers for this long."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`cpu`, `cuda` for every GPU, `cuda:N` for one, or `auto` for `cuda` when present."""
+    precision: Literal["auto", "float32"] = "auto"
+    """`auto` uses [16-bit arithmetic](clusters.md#precision) where that is faster and safe."""
     training_processes: int = Field(1, ge=1, le=64)
     """Processes that share each training batch, with a GPU each if there are GPUs."""
     slide_time_limit_s: Positive = 1800

@@ -13,6 +13,7 @@ from hpc_assets.encoder.augment import Views, random_views
 from hpc_assets.encoder.device import autocast
 from hpc_assets.encoder.loop import Loop, Schedule
 from hpc_assets.encoder.team import ALONE, Team
+from hpc_assets.encoder.transfer import Arrivals, send
 from hpc_assets.subtypes.networks import Classifier
 from hpc_assets.subtypes.sampling import BalancedSampler, Numbers
 
@@ -48,15 +49,21 @@ class SubtypeTrainer(Loop):
     ) -> None:
         self._classifier, self._plan = classifier, plan
         self._cohorts = int(plan.unlabelled.groups.max()) + 1 if plan.unlabelled else 0
-        self.cohort_losses: list[float] = []
-        """The adversary's part of each of `losses`."""
+        self._cohort_losses: list[float] = []
+        self._cohort_arriving = Arrivals(device)
         parts = nn.ModuleDict({"classifier": classifier})
         if self._cohorts:
             parts["adversary"] = _adversary(classifier.head.in_features, self._cohorts, plan.seed)
         super().__init__(parts, plan, device, team)
 
+    @property
+    def cohort_losses(self) -> list[float]:
+        """The adversary's part of each step's loss."""
+        self._cohort_losses += map(float, self._cohort_arriving.rest())
+        return self._cohort_losses
+
     def remaining_batches(self) -> Iterator[Numbers]:
-        return (self._draw(step)[0] for step in range(len(self.losses), self._plan.steps))
+        return (self._draw(step)[0] for step in range(self.steps_taken, self._plan.steps))
 
     def checkpoint(self) -> dict[str, Tensor]:
         losses = torch.tensor(self.cohort_losses, dtype=torch.float64)
@@ -64,7 +71,7 @@ class SubtypeTrainer(Loop):
 
     def resume(self, checkpoint: dict[str, Tensor]) -> None:
         super().resume(checkpoint)
-        self.cohort_losses = checkpoint["cohort_losses"].tolist()
+        self._cohort_losses = checkpoint["cohort_losses"].tolist()
 
     def _draw(self, step: int) -> tuple[Numbers, Numbers, Numbers]:
         """Tile numbers, the classes of those that come first, and the cohorts of all."""
@@ -77,11 +84,17 @@ class SubtypeTrainer(Loop):
         others, their_cohorts = plan.unlabelled.draw(plan.batch_size // 2, rng)
         return np.concatenate([tiles, others]), classes, np.concatenate([cohorts, their_cohorts])
 
-    def _loss(self, tiles: Tensor, rng: Generator) -> Tensor:
-        plan, step = self._plan, len(self.losses)
-        classes, cohorts = (torch.from_numpy(a).to(self._device) for a in self._draw(step)[1:])
-        team, count = self.team, len(cohorts)
-        views = random_views(tiles, plan.views, rng, count, team.share(count))
+    def _inputs(self, tiles: Tensor, rng: Generator) -> tuple[Tensor, ...]:
+        classes, cohorts = map(torch.from_numpy, self._draw(self.steps_taken)[1:])
+        count = len(cohorts)
+        views = random_views(tiles, self._plan.views, rng, count, self.team.share(count))
+        # Counted on the host, since on a GPU `bincount` waits for its result's size.
+        alike = 1 / torch.bincount(cohorts, minlength=self._cohorts).clamp(min=1)
+        return views, *(send(each, self._device) for each in (classes, cohorts, alike))
+
+    def _loss(self, *inputs: Tensor) -> Tensor:
+        views, classes, cohorts, alike = inputs
+        plan, step, team, count = self._plan, self.steps_taken, self.team, len(cohorts)
         # A timm network's dropout draws from the global generators.
         gpus = [self._device] if self._device.type == "cuda" else []
         with (
@@ -89,7 +102,7 @@ class SubtypeTrainer(Loop):
             autocast(self._device, self._half),
             team.whole_batch_norm(),
         ):
-            torch.manual_seed(rng.initial_seed() + team.rank)
+            torch.manual_seed(self._step_seed() + team.rank)
             features = self._classifier.trunk(views.contiguous(memory_format=torch.channels_last))
         features = team.gather(features.float(), count)
         loss = functional.cross_entropy(self._classifier.head(features[: len(classes)]), classes)
@@ -97,9 +110,9 @@ class SubtypeTrainer(Loop):
             return loss
         weight = plan.reversal_weight * reversal_weight(step / plan.steps)
         guesses = self.network["adversary"](reverse_gradient(features, weight))
-        alike = 1 / torch.bincount(cohorts, minlength=self._cohorts).clamp(min=1)
         cohort_loss = functional.cross_entropy(guesses, cohorts, alike)
-        self.cohort_losses.append(cohort_loss.item())
+        self._cohort_arriving.add(cohort_loss)
+        self._cohort_losses += map(float, self._cohort_arriving.ready())
         return loss + cohort_loss
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from hpc_assets.encoder import embedding, loop, replay, transfer
 from hpc_assets.encoder.augment import Views
 from hpc_assets.encoder.networks import build_network
 from hpc_assets.encoder.training import Plan, Trainer
@@ -48,3 +49,27 @@ def new_trainer():
 @pytest.fixture(scope="session")
 def steps_of(tiles):
     return lambda trainer: trainer.train(tiles[batch] for batch in trainer.remaining_batches())
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Stand-ins for a CUDA graph and for results that arrive late. Lists the replays."""
+    replays = []
+
+    def record(function, inputs):
+        result = function(*inputs).clone()
+        return lambda: replays.append(result.copy_(function(*inputs))), result
+
+    class Late(transfer.Arrivals):
+        def __init__(self, device):
+            super().__init__(device)
+            self.lag = 1
+
+        def add(self, result):
+            super().add(result.clone())
+
+    monkeypatch.setattr(replay, "_record", record)
+    for module in (embedding, loop):
+        monkeypatch.setattr(module, "can_replay", lambda _: True)
+        monkeypatch.setattr(module, "Arrivals", Late)
+    return replays

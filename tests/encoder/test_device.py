@@ -29,6 +29,7 @@ def test_precision_follows_the_card(monkeypatch, capability, dtype):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
     assert half_precision(torch.device("cuda")) == dtype
     assert half_precision(torch.device("cpu")) is None
+    assert half_precision(torch.device("cuda"), "float32") is None
 
 
 def test_bytes_become_channels_first_between_0_and_1(tiles):

@@ -1,47 +1,127 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load, save
+from torch import nn
 
+from hpc_assets.encoder import embedding
+from hpc_assets.encoder.backbone import Backbone
+from hpc_assets.encoder.blueprint import Blueprint, Preprocessing
 from hpc_assets.encoder.embedding import Embedder
+from hpc_assets.encoder.frozen import freeze
 from hpc_assets.encoder.networks import build_network
+
+CPU = torch.device("cpu")
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def as_input(tiles):
+    return torch.tensor(tiles.transpose(0, 3, 1, 2) / 255).float()
+
+
+class Used:
+    """A network whose blocks and attention count, and whose norms hold these tiles' moments."""
+
+    @torch.no_grad()
+    def __init__(self, name, tiles, block_scale=0.1):
+        self.name, network = name, build_network(name, 32, 16)
+        for key, parameter in network.named_parameters():
+            if key.endswith(("gate", "branch.1.1.weight")):
+                parameter.fill_(0.5 if key.endswith("gate") else block_scale)
+        for layer in network.modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.momentum = 1
+                layer.bias.copy_(torch.linspace(-0.2, 0.2, len(layer.bias)))
+        network(as_input(tiles))
+        self.weights, self.expected = network.state_dict(), network.eval()(as_input(tiles)).numpy()
+
+    def network(self):
+        (network := build_network(self.name, 32, 16, seed=1)).load_state_dict(self.weights)
+        return network
+
+    def least_cosine(self, found):
+        expected = self.expected[: len(found)]
+        centred = (torch.tensor(z - self.expected.mean(axis=0)) for z in (found, expected))
+        return torch.cosine_similarity(*centred).min().item()
+
+
+@pytest.fixture(scope="module")
+def paper(tiles):
+    return Used("paper", tiles[:40])
 
 
 @pytest.fixture(scope="module", params=["small", "paper"])
-def trained(request, new_trainer, steps_of):
-    """The trained network, and a way to embed with its saved weights on a device."""
-    trainer = new_trainer(request.param, steps=3)
-    list(steps_of(trainer))
-    saved = save(trainer.weights())
-
-    def embedder(device="cpu"):
-        untrained = build_network(request.param, 32, 16, seed=1)
-        return Embedder(untrained, load(saved), torch.device(device))
-
-    return trainer.network, embedder
+def used(request, paper, tiles):
+    return paper if request.param == "paper" else Used("small", tiles[:40])
 
 
 def assert_close(found, expected, share_of_spread):
-    """Relative to how far tiles lie apart, since a young network puts them all close together."""
+    """Relative to how far tiles lie apart."""
     assert np.abs(found - expected).max() < share_of_spread * expected.std(axis=0).mean()
 
 
-def test_the_embedder_is_the_trained_network_in_evaluation_mode(trained, tiles):
-    network, embedder = trained
-    with torch.no_grad():
-        expected = network.eval()(torch.tensor(tiles.transpose(0, 3, 1, 2) / 255).float()).numpy()
-    found = embedder()(tiles)
-    assert (found.shape, found.dtype) == ((64, 16), np.float32)
-    assert_close(found, expected, 0.01)
+def test_in_float32_it_is_the_network_in_evaluation_mode_whatever_the_batch(used, tiles):
+    embed = Embedder(used.network(), 32, CPU, "float32")
+    found = embed(tiles[:40])
+    assert (found.shape, found.dtype, embed.half) == ((40, 16), np.float32, None)
+    assert_close(found, used.expected, 1e-3)
+    assert_close(np.vstack([embed(tile[None]) for tile in tiles[:8]]), found[:8], 1e-3)
 
 
-def test_an_embedding_does_not_depend_on_its_batch(trained, tiles):
-    embed = trained[1]()
-    alone = np.vstack([embed(tile[None]) for tile in tiles[:8]])
-    assert_close(embed(tiles)[:8], alone, 0.01)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
+def test_in_half_precision_it_is_close_and_does_not_depend_on_the_batch(
+    paper, tiles, device, monkeypatch
+):
+    monkeypatch.setattr(embedding, "has_native_bfloat16", lambda: True)
+    monkeypatch.setattr(embedding, "inference_batch_size", lambda *_: 6)
+    embed = Embedder(paper.network(), 32, torch.device(device))
+    found = embed(tiles[:16])
+    assert paper.least_cosine(found) > 0.999
+    assert embed.half in (torch.bfloat16, torch.float16)
+    for rows in ([7], [15, 2, 9]):
+        np.testing.assert_allclose(embed(tiles[rows]), found[rows], rtol=0, atol=1e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_gpu_agrees_with_the_cpu_to_half_precision(trained, tiles):
-    expected = trained[1]()(tiles)
-    np.testing.assert_allclose(trained[1]("cuda")(tiles), expected, atol=0.02 * abs(expected).max())
+@torch.no_grad()
+def test_weights_that_magnify_rounding_stay_in_float32(tiles, monkeypatch):
+    monkeypatch.setattr(embedding, "has_native_bfloat16", lambda: True)
+    brittle = Used("paper", tiles[:16], block_scale=1)
+    forced = freeze(brittle.network().eval(), CPU, torch.bfloat16)
+    assert brittle.least_cosine(forced(as_input(tiles[:16])).numpy()) < 0.999
+    assert_close(Embedder(brittle.network(), 32, CPU)(tiles[:16]), brittle.expected, 1e-3)
+
+
+@torch.no_grad()
+def test_the_network_that_a_gpu_is_given_agrees(paper, tiles):
+    frozen = freeze(paper.network().eval(), CPU, torch.float16)
+    assert paper.least_cosine(frozen(as_input(tiles[:3])).numpy()) > 0.9999
+
+
+def test_replayed_batches_come_back_whole_and_in_order(paper, tiles, monkeypatch, like_a_gpu):
+    monkeypatch.setattr(embedding, "inference_batch_size", lambda *_: 4)
+    found = Embedder(paper.network(), 32, CPU, "float32")(tiles[:10])
+    assert len(like_a_gpu) == 3
+    assert_close(found, paper.expected[:10], 1e-3)
+
+
+def test_the_small_network_stays_in_float32_on_any_cpu(monkeypatch):
+    monkeypatch.setattr(embedding, "has_native_bfloat16", lambda: True)
+    assert Embedder(build_network("small", 32, 16), 32, CPU).half is None
+
+
+@pytest.mark.parametrize("architecture", ["test_vit", "test_convnext"])
+def test_a_pretrained_network_gives_its_own_features_to_rounding(architecture, tiles):
+    steps = Preprocessing(32, 32, "bilinear", (0.5, 0.4, 0.6), (0.2, 0.3, 0.2))
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        network = Backbone(Blueprint("timm", architecture, {}, steps, None)).eval()
+        for parameter in network.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+        expected = network(as_input(tiles[:8])).numpy()
+    assert_close(Embedder(network, 32, CPU)(tiles[:8]), expected, 1e-3)
+
+
+@NO_GPU
+@pytest.mark.parametrize(("precision", "least"), [("auto", 0.999), ("float32", 0.999999)])
+def test_a_gpu_agrees_with_the_cpu(used, tiles, precision, least):
+    embed = Embedder(used.network(), 32, torch.device("cuda"), precision)
+    assert used.least_cosine(embed(tiles[:40])) > least

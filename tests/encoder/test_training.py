@@ -10,10 +10,8 @@ from safetensors.torch import load, save
 from hpc_assets.encoder.training import barlow_twins_loss
 from hpc_assets.errors import StudyError
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU)]
 
 
 def assert_identical(found, expected):
@@ -74,3 +72,60 @@ def test_the_seed_decides_the_run(new_trainer, steps_of):
 def test_a_diverging_run_names_the_setting_to_lower(new_trainer, steps_of):
     with pytest.raises(StudyError, match=r"Lower encoder\.learning_rate"):
         list(steps_of(new_trainer("small", learning_rate=1e30)))
+
+
+def test_replays_and_late_losses_change_no_bit(new_trainer, steps_of, request):
+    plain = new_trainer("small")
+    losses = list(steps_of(plain))
+    replays = request.getfixturevalue("like_a_gpu")
+    replayed, resumed = new_trainer("small"), new_trainer("small", weights_seed=1)
+    steps = steps_of(replayed)
+    told = list(islice(steps, 2))
+    resumed.resume(load(save(replayed.checkpoint())))
+    assert resumed.losses == losses[:3]
+    assert [*told, *steps] == losses
+    assert len(replays) == 5
+    assert list(steps_of(resumed)) == losses[3:]
+    for trainer in (replayed, resumed):
+        assert_identical(trainer.checkpoint(), plain.checkpoint())
+
+
+def test_a_late_loss_that_diverged_is_never_saved(new_trainer, steps_of, like_a_gpu):
+    trainer = new_trainer("small", learning_rate=1e30)
+    next(steps_of(trainer))
+    with pytest.raises(StudyError, match="at step 2"):
+        trainer.checkpoint()
+
+
+def test_fused_adam_resumes_exactly(new_trainer, steps_of, monkeypatch):
+    adam = torch.optim.Adam
+    monkeypatch.setattr(torch.optim, "Adam", lambda *a, **k: adam(*a, **k | {"fused": True}))
+    unbroken, resumed = new_trainer("small"), new_trainer("small")
+    list(islice(steps := steps_of(unbroken), 2))
+    resumed.resume(load(save(unbroken.checkpoint())))
+    assert list(steps_of(resumed)) == list(steps)
+
+
+@NO_GPU
+@pytest.mark.parametrize("name", ["small", "paper"])
+def test_a_cuda_graph_takes_the_steps_that_eager_code_does(new_trainer, steps_of, name):
+    replayed, eager = (new_trainer(name, "cuda", precision="float32", steps=3) for _ in range(2))
+    eager.is_replayable = False
+    assert list(steps_of(replayed)) == pytest.approx(list(steps_of(eager)), rel=0.01)
+    counts = [t for key, t in replayed.weights().items() if key.endswith("num_batches_tracked")]
+    assert set(map(int, counts)) == {6}
+
+
+@NO_GPU
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_gpu_resumes_and_never_makes_the_host_wait_for_the_current_step(new_trainer, steps_of):
+    unbroken, resumed = new_trainer("small", "cuda"), new_trainer("small", "cuda")
+    next(steps := steps_of(unbroken))
+    resumed.resume(load(save(unbroken.checkpoint())))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        list(steps)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    list(steps_of(resumed))
+    assert resumed.losses == pytest.approx(unbroken.losses, rel=1e-3)

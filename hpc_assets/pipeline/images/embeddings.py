@@ -21,6 +21,7 @@ from hpc_assets.pipeline.images.model_file import read_description, read_project
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
 from hpc_assets.pipeline.sharding import slide_shards
+from hpc_assets.study.compute import Compute
 from hpc_assets.study.encoder import Encoder
 from hpc_assets.study.model import Study
 from hpc_assets.study.settings import Tiling
@@ -106,7 +107,7 @@ def embed_slides(work: Work, tiling: pl.DataFrame) -> dict[str, Path]:
         EMBEDDINGS,
         keys,
         lambda slide_id: (slide_id, packs[slide_id]),
-        partial(_load_encoder, _model(work), study.encoder, study.tiling, study.compute.device),
+        partial(load_encoder, _model(work), study.encoder, study.tiling, study.compute),
         uses_device=True,
     )
 
@@ -122,8 +123,8 @@ def _projector(model: Path) -> Callable[[Pack], pl.DataFrame]:
     )
 
 
-def _load_encoder(
-    weights: Path, settings: Encoder, tiling: Tiling, device: str
+def load_encoder(
+    weights: Path, settings: Encoder, tiling: Tiling, compute: Compute
 ) -> Callable[[tuple[str, Pack]], pl.DataFrame]:
     from safetensors.torch import load
 
@@ -132,10 +133,11 @@ def _load_encoder(
     from hpc_assets.encoder.networks import build_network
 
     network = build_network(settings.network, tiling.tile_px, settings.dimensions)
-    embedder = Embedder(network, load(weights.read_bytes()), choose_device(device))
+    network.load_state_dict(load(weights.read_bytes()))
+    embedder = Embedder(network, tiling.tile_px, choose_device(compute.device), compute.precision)
 
     def embed(slide: tuple[str, Pack]) -> pl.DataFrame:
-        z = np.concatenate(list(embedded_batches(embedder, *slide, tiling, tiling.tile_px)))
+        z = np.concatenate(list(embedded_batches(embedder, *slide, tiling)))
         return pl.DataFrame({"tile_id": slide[1].index()["tile_id"], "embedding": z})
 
     return embed

@@ -18,7 +18,6 @@ from hpc_assets.pipeline.inputs.training_set import ENCODER_WEIGHTS
 from hpc_assets.pipeline.sampling import sample_rows
 from hpc_assets.progress import log
 from hpc_assets.study.encoder import Encoder
-from hpc_assets.study.model import Study
 
 if TYPE_CHECKING:
     import torch
@@ -74,9 +73,10 @@ def _train_barlow_twins(work: Work, tiles: TileReader) -> None:
     from hpc_assets.encoder.loop import part
 
     study, settings = work.study, work.study.encoder
-    device, plan = choose_device(study.compute.device), _plan(study, len(tiles))
+    device = choose_device(study.compute.device)
+    plan = training_plan(settings, len(tiles), study.seed, study.compute.precision)
     log.info(f"Training the {settings.network} network for {plan.steps:,} steps on {device}")
-    new_trainer = partial(_new_trainer, settings, study.tiling.tile_px, plan)
+    new_trainer = partial(build_trainer, settings, study.tiling.tile_px, plan)
     state = train(work, new_trainer, plan.steps, tiles, "checkpoint")
 
     losses = pl.Series("loss", state["losses"].tolist())
@@ -90,7 +90,7 @@ def _train_barlow_twins(work: Work, tiles: TileReader) -> None:
     work.write(ENCODER, losses.to_frame().with_row_index("step", 1), save(part(state, "network.")))
 
 
-def _new_trainer(
+def build_trainer(
     settings: Encoder, tile_px: int, plan: "Plan", device: "torch.device", team: "Team"
 ) -> "Trainer":
     from hpc_assets.encoder.networks import build_network
@@ -100,11 +100,10 @@ def _new_trainer(
     return Trainer(network, plan, device, team)
 
 
-def _plan(study: Study, tiles: int) -> "Plan":
+def training_plan(s: Encoder, tiles: int, seed: int, precision: str) -> "Plan":
     from hpc_assets.encoder.augment import Views
     from hpc_assets.encoder.training import Plan
 
-    s = study.encoder
     batch_size = min(s.batch_size, tiles)
     steps = s.epochs * (tiles // batch_size)
     return Plan(
@@ -123,5 +122,6 @@ def _plan(study: Study, tiles: int) -> "Plan":
             s.grey_probability,
             s.focus_jitter,
         ),
-        seed=study.seed,
+        seed=seed,
+        precision=precision,
     )

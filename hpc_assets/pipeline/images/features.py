@@ -19,6 +19,7 @@ from hpc_assets.pipeline.images.packing import Tiled
 from hpc_assets.pipeline.images.pixels import STAIN_SETTINGS, TileReader
 from hpc_assets.pipeline.spreading import map_model
 from hpc_assets.progress import progress
+from hpc_assets.study.compute import Compute
 from hpc_assets.study.model import Study
 from hpc_assets.study.settings import Tiling
 
@@ -41,7 +42,7 @@ def feature_packs(work: Work, packs: Mapping[str, Pack], model: Path) -> dict[st
     recipe = features_recipe(study, description.network_key)
     found = {name: Pack(work.lake.root, digest(recipe, pack.key)) for name, pack in packs.items()}
     if due := [(name, packs[name], pack) for name, pack in found.items() if not pack.exists()]:
-        load = partial(_load_network, model, study.tiling, study.compute.device)
+        load = partial(_load_network, model, study.tiling, study.compute)
         list(progress(map_model(work, load, due, uses_device=True), len(due), "Embedding slides"))
     return found
 
@@ -59,20 +60,20 @@ def imported_kinds(packs: Mapping[str, Pack]) -> dict[str, FeatureKind]:
 
 
 def embedded_batches(
-    embedder: "Embedder", slide_id: str, pack: Pack, tiling: Tiling, input_px: int
+    embedder: "Embedder", slide_id: str, pack: Pack, tiling: Tiling
 ) -> Iterator[NDArray[np.float32]]:
     tiles = TileReader([(pack, np.arange(pack.index().height))], tiling, is_reread=False)
-    for batch in tiles.in_order(embedder.batch_size(input_px), f"Batches of {slide_id}"):
-        if not np.isfinite(features := embedder(batch)).all():
+    for features in embedder.each(tiles.in_order(embedder.batch_size, f"Batches of {slide_id}")):
+        if not np.isfinite(features).all():
             raise StudyError(
-                f"The encoder overflowed on slide {slide_id}. Set compute.device to cpu or, for "
-                "Barlow Twins, lower encoder.learning_rate in study.yaml."
+                f"The encoder overflowed on slide {slide_id}. Set compute.precision to float32 or, "
+                "for Barlow Twins, lower encoder.learning_rate in study.yaml."
             )
         yield features
 
 
 def _load_network(
-    model: Path, tiling: Tiling, device: str
+    model: Path, tiling: Tiling, compute: Compute
 ) -> Callable[[tuple[str, Pack, Pack]], None]:
     import torch
 
@@ -83,13 +84,12 @@ def _load_network(
     blueprint = read_description(model).blueprint
     assert blueprint
     weights = {name: torch.from_numpy(each) for name, each in read_weights(model).items()}
-    embedder = Embedder(Backbone(blueprint), weights, choose_device(device))
-    input_px = max(blueprint.preprocessing.crop_px, tiling.tile_px)
+    (network := Backbone(blueprint)).load_state_dict(weights)
+    embedder = Embedder(network, tiling.tile_px, choose_device(compute.device), compute.precision)
 
     def embed(slide: tuple[str, Pack, Pack]) -> None:
         slide_id, pixels, features = slide
         index = pixels.index().select("tile_id", "x", "y", "size")
-        batches = embedded_batches(embedder, slide_id, pixels, tiling, input_px)
-        features.write_features(index, batches)
+        features.write_features(index, embedded_batches(embedder, slide_id, pixels, tiling))
 
     return embed

@@ -1,0 +1,76 @@
+"""The pipeline's own embedding and training."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from benchmarks.contestant import Clock
+from benchmarks.encoder_case import Case
+from hpc_assets.encoder.device import choose_device
+from hpc_assets.encoder.embedding import Embedder
+from hpc_assets.encoder.team import ALONE
+from hpc_assets.memory import tune_memory
+from hpc_assets.pipeline.images.embeddings import load_encoder
+from hpc_assets.pipeline.images.encoder import build_trainer, training_plan
+from hpc_assets.pipeline.images.pixels import TileReader
+from hpc_assets.slides.stain import Pixels
+from hpc_assets.study.compute import Compute
+from hpc_assets.study.encoder import Encoder
+
+
+def embed_pack(clock: Clock, folder: str, out: str, **compute: Any) -> dict[str, Any]:
+    """From stored JPEGs to a slide's rows."""
+    tune_memory()
+    case, waits, in_order = Case(Path(folder)), list[float](), TileReader.in_order
+    embed = load_encoder(case.weights, Encoder(), case.tiling, Compute(**compute))
+
+    def watched(tiles: TileReader, size: int, label: str) -> Iterator[Pixels]:
+        asked = time.perf_counter()
+        for batch in in_order(tiles, size, label):
+            waits.append(time.perf_counter() - asked)
+            yield batch
+            asked = time.perf_counter()
+
+    with patch.object(Embedder, "each", autospec=True, side_effect=Embedder.each) as each:
+        embed(("warm-up", case.small_pack))
+    dtype = str(each.call_args.args[0].half or torch.float32).removeprefix("torch.")
+    with patch.object(TileReader, "in_order", watched), clock():
+        rows = embed(("slide", case.pack))
+    np.save(out, rows["embedding"].to_numpy())
+    return {"tiles": rows.height, "dtype": dtype, "waiting": sum(waits) / clock.parts["all"]}
+
+
+def embed_pixels(
+    clock: Clock, folder: str, out: str, device: str, tiles: int, passes: int
+) -> dict[str, int]:
+    """From decoded tiles in the host's memory, to their vectors there."""
+    tune_memory()
+    case = Case(Path(folder))
+    embedder = Embedder(case.network(), case.tiling.tile_px, choose_device(device))
+    pixels = case.pixels(tiles)
+    np.save(out, embedder(pixels))
+    with clock():
+        for _ in range(passes):
+            embedder(pixels)
+    return {"tiles": passes * len(pixels)}
+
+
+def train(clock: Clock, folder: str, device: str, warm_up: int, **settings: Any) -> dict[str, Any]:
+    tune_memory()
+    case, encoder = Case(Path(folder)), Encoder(**settings)
+    tiles, chosen = case.reader(), choose_device(device)
+    plan = training_plan(encoder, len(tiles), 0, Compute().precision)
+    trainer = build_trainer(encoder, case.tiling.tile_px, plan, chosen, ALONE)
+    steps = trainer.train(tiles.batches(trainer.own_batches()))
+    list(islice(steps, warm_up))
+    torch.get_device_module(chosen).synchronize(chosen)
+    timed = plan.steps - trainer.steps_taken
+    with clock():
+        list(steps)
+    return {"tiles": timed * plan.batch_size, "losses": trainer.losses}

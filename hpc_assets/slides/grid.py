@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -36,16 +36,16 @@ class Grid:
         return self.left + column * self.stride, self.top + row * self.stride
 
     def part(self, rows: range, columns: range) -> "Grid":
-        return replace(self, rows=rows, columns=columns)
+        return Grid(self.left, self.top, self.size, self.stride, rows, columns)
 
     def only(self, row: int, column: int) -> "Grid":
         return self.part(range(row, row + 1), range(column, column + 1))
 
     def box(self, downsample: float) -> Box:
-        first = self.position(self.rows.start, self.columns.start)
-        last = (edge + self.size for edge in self.position(self.rows[-1], self.columns[-1]))
-        left, top, right, bottom = (round(edge / downsample) for edge in (*first, *last))
-        return left, top, right, bottom
+        left, top = self.position(self.rows.start, self.columns.start)
+        x, y = self.position(self.rows[-1], self.columns[-1])
+        right, bottom = round((x + self.size) / downsample), round((y + self.size) / downsample)
+        return round(left / downsample), round(top / downsample), right, bottom
 
     def blocks(self, downsample: float) -> Iterator["Grid"]:
         """Parts that are small enough to read at once from a level with this downsample."""

@@ -45,7 +45,8 @@ def blur_score(rgb: Pixels) -> float:
 
 def pen_score(rgb: Pixels) -> float:
     """The share of pixels in colours that haematoxylin and eosin cannot mix."""
-    return float(_has_ink_colour(rgb).mean())
+    is_ink = _has_ink_colour(rgb)
+    return int(np.count_nonzero(is_ink)) / is_ink.size
 
 
 def ink_score(rgb: Pixels) -> float:
@@ -54,12 +55,14 @@ def ink_score(rgb: Pixels) -> float:
 
 
 def _has_ink_colour(rgb: Pixels) -> NDArray[np.bool_]:
-    red, green, blue = (channel.astype(np.int16) for channel in cv2.split(rgb))
+    red, green, blue = cv2.split(rgb)
+    # These differences stop at 0, so that they fit in a byte.
+    greener, redder = cv2.subtract(green, red), cv2.subtract(red, green)
     # Both dyes absorb green most, so in stained tissue green is the weakest channel.
-    is_green_or_blue = green > red + 12
+    is_green_or_blue = greener > 12
     # Strong eosin lets more blue through than red ink does, and blood is duller.
-    is_red = (red > green + 150) & (blue < green + 12)
-    is_black = (red < 60) & (abs(red - green) < 12) & (abs(blue - green) < 16)
+    is_red = (redder > 150) & (cv2.subtract(blue, green) < 12)
+    is_black = (red < 60) & (cv2.absdiff(red, green) < 12) & (cv2.absdiff(blue, green) < 16)
     return np.asarray(is_green_or_blue | is_red | is_black)
 
 

@@ -12,6 +12,7 @@ from PIL.ImageCms import PyCMSError
 from hpc_assets.slides.grid import Block, Box, Grid, coarsest_level, lay_grid, read_box
 from hpc_assets.slides.header import BadSlideError, open_slide, scanned_area
 from hpc_assets.slides.icc import to_srgb
+from hpc_assets.slides.jpeg_blocks import jpeg_levels
 from hpc_assets.slides.overview import Fate, Overview, Painter
 from hpc_assets.slides.quality import tissue_mask, with_gaps_filled
 from hpc_assets.slides.regions import Region
@@ -51,7 +52,8 @@ class Tiler:
         self._path, self._settings, self._region = path, settings, region
         self._slide = open_slide(path)
         self.grid = lay_grid(self._slide, round(settings.tile_px * settings.mpp / mpp), overlap)
-        self.level = coarsest_level(self._slide.level_downsamples, settings.mpp / mpp)
+        self._downsamples = self._slide.level_downsamples
+        self.level = coarsest_level(self._downsamples, settings.mpp / mpp)
         self.unreadable = 0
         try:
             self._to_srgb = to_srgb(self._slide) if settings.icc else None
@@ -61,6 +63,7 @@ class Tiler:
                 f"Its ICC profile cannot be applied ({error}). Export it again, or leave "
                 "tiling.icc out."
             ) from error
+        self._plain = {} if self._to_srgb else jpeg_levels(path, self._slide)
         _, _, width, height = scanned_area(self._slide)
         self._painter = Painter(self.grid, width, height, self.grid.size / settings.tile_px)
         self.overview = self._painter.overview
@@ -70,7 +73,7 @@ class Tiler:
         kept = black = 0
         try:
             candidates = self._find_candidates()
-            for part in self.grid.blocks(self._slide.level_downsamples[self.level]):
+            for part in self.grid.blocks(self._downsamples[self.level]):
                 for tile in self._tiles_of(part, candidates):
                     kept += 1
                     black += bool(tile.pixels[::4, ::4].mean() < _BLACK_LEVEL)
@@ -105,7 +108,7 @@ class Tiler:
         grid, settings = self.grid, self._settings
         shape = (len(grid.rows), len(grid.columns))
         candidates = self._region.covers(grid) if self._region else np.ones(shape, bool)
-        downsamples = self._slide.level_downsamples
+        downsamples = self._downsamples
         level = coarsest_level(downsamples, grid.size / _OVERVIEW_PX_PER_TILE)
         # Fat's membranes are too thin to show in an overview.
         if level <= self.level or settings.fill_um:
@@ -126,20 +129,25 @@ class Tiler:
 
     def _tiles_of(self, part: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
         found = np.argwhere(candidates[np.ix_(part.rows, part.columns)])
-        if not len(found):
-            return
         found += (part.rows.start, part.columns.start)
-        first, last = found.min(axis=0), found.max(axis=0) + 1
-        part = self.grid.part(range(first[0], last[0]), range(first[1], last[1]))
-        if block := self._read(part, self.level):
-            tiles = (self._tile(block, row, column) for row, column in found.tolist())
-            yield from (tile for tile in tiles if tile.background <= self._settings.max_background)
-        elif len(found) == 1:
-            self.unreadable += 1
-            self.overview.fates[tuple(found[0])] = Fate.unreadable
-        else:
-            for row, column in found.tolist():
-                yield from self._tiles_of(part.only(row, column), candidates)
+        together = None
+        if len(found) > 1 and not self._reads_tile_by_tile():
+            first, last = found.min(axis=0), found.max(axis=0) + 1
+            part = part.part(range(first[0], last[0]), range(first[1], last[1]))
+            together = self._read(part, self.level)
+        for row, column in found.tolist():
+            if block := together or self._read(part.only(row, column), self.level):
+                tile = self._tile(block, row, column)
+                if tile.background <= self._settings.max_background:
+                    yield tile
+            else:
+                self.unreadable += 1
+                self.overview.fates[row, column] = Fate.unreadable
+
+    def _reads_tile_by_tile(self) -> bool:
+        """That decodes no glass between the tiles, and their pixels stay in the CPU's cache."""
+        overlaps = self.grid.stride < self.grid.size
+        return self.level in self._plain and not (overlaps or self._paints_blocks)
 
     def _tile(self, block: Block, row: int, column: int) -> Tile:
         grid, settings = self.grid, self._settings
@@ -154,14 +162,14 @@ class Tiler:
         )
 
     def _paint(self, boxes: Callable[[float], Iterator[Box]]) -> None:
-        level = coarsest_level(self._slide.level_downsamples, self._painter.downsample)
-        downsample = self._slide.level_downsamples[level]
+        level = coarsest_level(self._downsamples, self._painter.downsample)
+        downsample = self._downsamples[level]
         for box in boxes(downsample):
             if (pixels := self._read_box(box, level)) is not None:
                 self._painter.paint(box, downsample, pixels)
 
     def _read(self, part: Grid, level: int) -> Block | None:
-        downsample = self._slide.level_downsamples[level]
+        downsample = self._downsamples[level]
         if (pixels := self._read_box(box := part.box(downsample), level)) is None:
             return None
         if self._paints_blocks:
@@ -169,6 +177,8 @@ class Tiler:
         return Block(part, downsample, pixels)
 
     def _read_box(self, box: Box, level: int) -> Pixels | None:
+        if level in self._plain and (pixels := self._plain[level].read(box)) is not None:
+            return pixels
         try:
             return read_box(self._slide, box, level, self._to_srgb)
         except OpenSlideError:

@@ -106,3 +106,12 @@ def test_tissue_in_real_thumbnails(thumbnail, name, rows, columns, is_tissue):
     part = thumbnail(name)[slice(*rows), slice(*columns)]
     assert tissue_share(part) > 0.85 if is_tissue else tissue_share(part) < 0.1
     assert pen_score(part) < 0.01
+
+
+def test_ink_is_the_rule_in_whole_numbers():
+    steps = np.arange(256), np.arange(256), np.arange(0, 256, 5)
+    red, green, blue = (plane.reshape(256, -1) for plane in np.meshgrid(*steps))
+    is_red = (red - green > 150) & (blue - green < 12)
+    is_black = (red < 60) & (abs(red - green) < 12) & (abs(blue - green) < 16)
+    is_ink, rgb = (green - red > 12) | is_red | is_black, np.dstack([red, green, blue]).astype("u1")
+    assert (pen_score(rgb[is_ink][None]), pen_score(rgb[~is_ink][None])) == (1, 0)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import polars as pl
+import simplejpeg
 from numpy.typing import NDArray
 
 from hpc_assets.errors import StudyError
@@ -43,7 +45,7 @@ class Pack:
         with atomic_file(self.path("jpegs")) as file:
             for row, rgb in tiles:
                 _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), options)
-                rows.append(row | {"offset": file.tell(), "length": file.write(jpeg.tobytes())})
+                rows.append(row | {"offset": file.tell(), "length": file.write(jpeg.data)})
         with atomic_file(self.path("parquet")) as file:
             (pl.DataFrame(rows).sort("tile_id") if rows else pl.DataFrame()).write_parquet(file)
         return len(rows)
@@ -72,8 +74,14 @@ class Pack:
         return read_files([self.path("parquet")])
 
     def read(self, offset: int, length: int) -> NDArray[np.uint8]:
-        jpeg = np.fromfile(self.path("jpegs"), np.uint8, length, offset=offset)
-        rgb = cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB) if len(jpeg) == length else None
-        if rgb is None:
-            raise StudyError(f"{self.path('jpegs')} is damaged. Delete it, and run again.")
-        return np.asarray(rgb, np.uint8)
+        with self._jpegs.open("rb", buffering=0) as file:
+            file.seek(offset)
+            jpeg = file.read(length)
+        try:
+            return np.asarray(simplejpeg.decode_jpeg(jpeg, strict=True))
+        except ValueError as error:
+            raise StudyError(f"{self._jpegs} is damaged. Delete it, and run again.") from error
+
+    @cached_property
+    def _jpegs(self) -> Path:
+        return self.path("jpegs")

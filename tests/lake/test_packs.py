@@ -37,3 +37,12 @@ def test_a_failed_write_leaves_no_file(tmp_path):
     with pytest.raises(RuntimeError, match="stop"):
         Pack(tmp_path, "abcd").write(tiles(), quality=92)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_hole_in_a_tile_is_named(tmp_path):
+    pack, noise = Pack(tmp_path, "abcd"), np.random.default_rng(0).integers(256, size=(64, 64, 3))
+    pack.write([({"tile_id": 0}, noise.astype(np.uint8))], quality=92)
+    whole = pack.path("jpegs").read_bytes()
+    pack.path("jpegs").write_bytes(whole[:2048] + bytes(4096) + whole[6144:])
+    with pytest.raises(StudyError, match=r"abcd\.jpegs is damaged"):
+        pack.read(0, len(whole))

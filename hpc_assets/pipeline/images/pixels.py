@@ -1,8 +1,10 @@
 """Stain-normalised batches of stored tiles. Training and embedding read through the same code."""
 
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +45,8 @@ class TileReader:
 
     def batches(self, numbers: Iterable[Sequence[int] | NDArray[np.int64]]) -> Iterator[Pixels]:
         """Decodes ahead in threads, while the network works on the batch before."""
-        with ThreadPoolExecutor(_BATCHES_AHEAD) as pool:
+        # Threads beyond the cores only take more memory.
+        with ThreadPoolExecutor(min(_BATCHES_AHEAD, os.cpu_count() or 1)) as pool:
             ahead: deque[Future[Pixels]] = deque()
             for batch in numbers:
                 ahead.append(pool.submit(self._batch, batch))
@@ -57,7 +60,13 @@ class TileReader:
         return progress(self.batches(batches), len(batches), label)
 
     def _batch(self, numbers: Sequence[int] | NDArray[np.int64]) -> Pixels:
-        return np.stack([self._tile(int(number)) for number in numbers])
+        # Each tile is copied while it is in the CPU's cache, and its memory serves the next.
+        tiles = (self._tile(int(number)) for number in numbers)
+        first = next(tiles)
+        batch = np.empty((len(numbers), *first.shape), np.uint8)
+        for place, pixels in enumerate(chain([first], tiles)):
+            batch[place] = pixels
+        return batch
 
     def _tile(self, number: int) -> Pixels:
         if self._kept and number in self._kept:

@@ -29,6 +29,10 @@ def name_of(sampled: int) -> str:
     return f"Atlas of {sampled:,} tiles, {int(sampled * _TILES_PER_SAMPLED):,} labelled"
 
 
+def are_identical(one: Path, other: Path) -> bool:
+    return all(np.array_equal(np.load(one)[n], np.load(other)[n]) for n in ("labels", "votes"))
+
+
 def qualities(graph: sparse.csr_array, result: Path) -> list[float]:
     columns = zip(np.load(result)["labels"].T, PAPER.resolutions, strict=True)
     return [quality(graph, labels, resolution) for labels, resolution in columns]

@@ -16,7 +16,8 @@ import psutil
 from hpc_assets.progress import log
 
 ROOT = Path(__file__).parents[1]
-_SECONDS_BETWEEN_SAMPLES = 0.1
+_SECONDS_BETWEEN_SAMPLES = 0.5
+"""A sample takes a few milliseconds from the contestant's cores."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Bench:
         if not (installed.exists() and installed.read_text() == wanted):
             log.info(f"Installing {peer} in {environment}")
             subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-            install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "-r"]
+            install = [python, "-m", "pip", "install", "--quiet", "-r"]
             subprocess.run([*install, requirements], check=True)
             installed.write_text(wanted)
         return python

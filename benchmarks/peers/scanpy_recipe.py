@@ -1,7 +1,7 @@
 """The HPL authors' recipe: scanpy's neighbours, leidenalg at each resolution, and `ingest`.
 
-It is given every advantage: our two Leiden iterations in place of as many as improve it, one
-`ingest` for all tiles and resolutions, all cores, and numba's compiling off the clock.
+It is given every advantage: our two Leiden iterations in place of as many as improve it, each edge
+once, one `ingest` for all tiles and resolutions, all cores, and numba's compiling off the clock.
 """
 
 import os
@@ -44,7 +44,12 @@ def _recipe(
     with clock("clusters"):
         for name, resolution in zip(names, resolutions, strict=True):
             scanpy.tl.leiden(
-                sample, resolution, key_added=name, n_iterations=iterations, flavor="leidenalg"
+                sample,
+                resolution,
+                key_added=name,
+                n_iterations=iterations,
+                directed=False,
+                flavor="leidenalg",
             )
     with clock("labels"):
         scanpy.tl.ingest(others, sample, obs=names, embedding_method="pca")

@@ -1,9 +1,15 @@
 """One fold's atlas beside the authors' recipe, at a size that it finishes in under half an hour."""
 
-import numpy as np
 from scipy import sparse
 
-from benchmarks.atlas_checks import PAPER, agreement_of, atlas_input, name_of, qualities
+from benchmarks.atlas_checks import (
+    PAPER,
+    agreement_of,
+    are_identical,
+    atlas_input,
+    name_of,
+    qualities,
+)
 from benchmarks.bench import Bench, Row, describe
 
 _LEAST_RATIO = 10
@@ -21,7 +27,7 @@ def compare(bench: Bench) -> list[Row]:
     )
     graph, ratio = sparse.load_npz(folder / "graph.npz"), peer.seconds / us.seconds
     agreement, agrees = agreement_of(folder, graph, qualities(graph, theirs))
-    repeats = all(np.array_equal(np.load(ours)[n], np.load(again)[n]) for n in ("labels", "votes"))
+    repeats = are_identical(ours, again)
     row = Row(
         name_of(sampled),
         describe(us),

@@ -1,4 +1,4 @@
-"""The paper's network on a GPU, beside eager float32 loops.
+"""The paper's network on a GPU beside eager float32 loops, and the atlas beside our CPU path.
 
 Without a GPU every row says "not run". `--quick` then still runs both sides, on the CPU.
 """
@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.bench import Bench, Row, Run
+from benchmarks.atlas_checks import PAPER, are_identical, atlas_input
+from benchmarks.bench import Bench, Row, Run, describe
 from benchmarks.encoder_case import Case, agreement, describe_rate, make_case, rate
 
 _LEAST_RATIO, _LEAST_RATE_OF_AN_H100 = 2, 10_000
@@ -20,6 +21,7 @@ _ON_AN_H100 = f"{_LEAST_RATIO}x; {_LEAST_RATE_OF_AN_H100:,} tiles/s on an H100"
 _ALONE = Row("Embedding on a GPU, decoded tiles", "not run", limit=_ON_AN_H100)
 _FROM_A_PACK = Row("Embedding on a GPU, stored tiles", "not run", limit=_ON_AN_H100)
 _TRAINING = Row("Training on a GPU", "not run", limit=f"{_LEAST_RATIO}x")
+_ATLAS = Row("Neighbours and voting on a GPU", "not run", limit="The CPU's labels")
 
 
 def compare(bench: Bench) -> list[Row]:
@@ -27,7 +29,7 @@ def compare(bench: Bench) -> list[Row]:
         return _measure(bench, "cuda", torch.cuda.get_device_name())
     if bench.is_quick:
         _measure(bench, "cpu", "the CPU")
-    return [_ALONE, _FROM_A_PACK, _TRAINING]
+    return [_ALONE, _FROM_A_PACK, _TRAINING, _ATLAS]
 
 
 def _measure(bench: Bench, device: str, card: str) -> list[Row]:
@@ -38,6 +40,7 @@ def _measure(bench: Bench, device: str, card: str) -> list[Row]:
         _embedding(bench, _ALONE, "embed_pixels", case, card, sizes, device=device, **ready),
         _embedding(bench, _FROM_A_PACK, "embed_pack", case, card, sizes, device=device),
         _training(bench, case, card, device),
+        _atlas(bench, card, device),
     ]
 
 
@@ -67,6 +70,22 @@ def _training(bench: Bench, case: Case, card: str, device: str) -> Row:
     starts_alike = abs(ours[0] / theirs[0] - 1) <= _MOST_FIRST_LOSS_ERROR
     ends_alike = last / wanted - 1 <= _MOST_LAST_LOSS_EXCESS
     return _filled(_TRAINING, card, us, peer, words, starts_alike and ends_alike)
+
+
+def _atlas(bench: Bench, card: str, device: str) -> Row:
+    folder = atlas_input(bench, 3000 if bench.is_quick else PAPER.tiles)
+    here, there = folder / "on_host.npz", folder / "on_device.npz"
+    host = bench.run("ours.atlas:fit", folder=folder, out=here)
+    us = bench.run("ours.atlas:fit", folder=folder, out=there, device=device)
+    is_same = are_identical(here, there)
+    return replace(
+        _ATLAS,
+        us=f"{describe(us)} on {card}",
+        peer=f"our CPU path: {describe(host)}",
+        ratio=host.seconds / us.seconds,
+        agreement="identical" if is_same else "different",
+        is_met=is_same,
+    )
 
 
 def _filled(row: Row, card: str, us: Run, peer: Run, words: str, is_rest_met: bool) -> Row:

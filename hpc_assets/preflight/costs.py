@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from hpc_assets.errors import NotEstimableError, StudyError
+from hpc_assets.pipeline.images.pixels import MOST_THREADS
 from hpc_assets.pipeline.subtypes.cutting import stored_tiling
 from hpc_assets.preflight.subtype_workload import SubtypeWorkload
 from hpc_assets.preflight.workload import Cutting, Workload
@@ -20,12 +21,12 @@ if TYPE_CHECKING:
 GPU_FLOPS = 19.5e12
 """The float32 peak on NVIDIA's A100 data sheet."""
 
-_SECONDS_PER_PIXEL_READ = 0.05e-6
-_SECONDS_PER_PIXEL_STORED = 0.06e-6
+_SECONDS_PER_TILE_CUT = 0.2e-3
+_SECONDS_PER_PIXEL_READ = 0.01e-6
+_SECONDS_PER_PIXEL_STORED = 0.015e-6
 _BYTES_PER_PIXEL_STORED = 0.75
 _INDEX_BYTES_PER_TILE = 100
 _LABEL_BYTES_PER_RESOLUTION = 6
-_DECODING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,12 @@ class Pricing:
             disk, times = load.models * network.weight_bytes, self._times(load.trained, rate)
             yield Cost("Train subtype models", load.models * s.steps, "steps", disk, *times)
         if load.scored:
-            times = self._times(load.scored, network.applying(), stored_tiling(study, s.mpp))
+            rate = network.applying(study.compute.precision)
+            times = self._times(load.scored, rate, stored_tiling(study, s.mpp))
             yield Cost("Call subtypes", load.scored, "passes", 0, *times)
 
     def _cutting(self, task: str, cut: Cutting) -> Cost:
-        seconds = cut.pixels_read * _SECONDS_PER_PIXEL_READ
+        seconds = cut.tiles * _SECONDS_PER_TILE_CUT + cut.pixels_read * _SECONDS_PER_PIXEL_READ
         seconds += cut.pixels_stored * _SECONDS_PER_PIXEL_STORED
         disk = cut.pixels_stored * _BYTES_PER_PIXEL_STORED + cut.tiles * _INDEX_BYTES_PER_TILE
         workers = min(self._study.compute.worker_count, self._cores)
@@ -113,7 +115,8 @@ class Pricing:
             yield Cost("Train the encoder", load.encoder_steps, "steps", disk, *times)
             disk = 0
         stored = load.embedded * 4 * network.width * s.is_pretrained
-        times = self._times(load.embedded, network.applying(), self._study.tiling)
+        rate = network.applying(self._study.compute.precision)
+        times = self._times(load.embedded, rate, self._study.tiling)
         yield Cost("Embed tiles", load.embedded, "tiles", disk + stored, *times)
 
     def _times(
@@ -122,7 +125,7 @@ class Pricing:
         """Here and on a GPU. Tiles are decoded beside a GPU's work, and in turn with a CPU's."""
         from hpc_assets.preflight.timing import decoding_seconds
 
-        feed = decoding_seconds(decoded) / min(self._cores, _DECODING_THREADS) if decoded else 0
+        feed = decoding_seconds(decoded) / min(self._cores, MOST_THREADS) if decoded else 0
         if not self.is_on_cpu:
             return tiles * max(rate.seconds, feed), None
         return tiles * (rate.seconds + feed), tiles * max(rate.flops / GPU_FLOPS, feed)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from hpc_assets.encoder.augment import Views, random_views
-from hpc_assets.encoder.device import autocast, half_precision, inference_batch_size
+from hpc_assets.encoder.device import autocast, half_precision
+from hpc_assets.encoder.embedding import Embedder
 from hpc_assets.slides.stain import Colour, reinhard
+from hpc_assets.study.compute import available_cores
 from hpc_assets.study.settings import Tiling
 
 _SECONDS = 0.2
@@ -39,13 +41,15 @@ class Network:
         self.weight_bytes = 4 * sum(each.numel() for each in module.parameters())
         self._flops, self.width = self._count()
 
-    def applying(self) -> Rate:
+    def applying(self, precision: str = "auto") -> Rate:
+        """The module cannot be trained after this."""
         if self._is_ghost:
             return Rate(self._flops / _matrix_flops(self._device), self._flops)
-        tiles = self._tiles(inference_batch_size(self._device, self._tile_px), self._flops)
-        with torch.inference_mode(), autocast(self._device, half_precision(self._device)):
-            seconds = _seconds(lambda: self._module.eval()(tiles).sum().item())
-        return Rate(seconds / len(tiles), self._flops)
+        side = self._tile_px
+        embed = Embedder(self._module, side, self._device, precision)
+        count = embed.batch_size if embed.half else self._batch_size(embed.batch_size, self._flops)
+        tiles = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
+        return Rate(_seconds(lambda: embed(tiles)) / count, self._flops)
 
     def training(self, batch_size: int, views: Views) -> Rate:
         """For one view of the tile."""
@@ -61,8 +65,11 @@ class Network:
 
         return Rate(_seconds(step) / len(tiles), flops)
 
+    def _batch_size(self, most: int, flops: float) -> int:
+        return max(2, min(most, int(_FLOPS_IN_A_BATCH[self._device.type] / flops)))
+
     def _tiles(self, most: int, flops: float) -> Tensor:
-        count = max(2, min(most, int(_FLOPS_IN_A_BATCH[self._device.type] / flops)))
+        count = self._batch_size(most, flops)
         pixels = torch.rand(count, self._tile_px, self._tile_px, 3, generator=torch.Generator())
         return pixels.permute(0, 3, 1, 2).to(self._device)
 
@@ -99,13 +106,14 @@ def decoding_seconds(settings: Tiling) -> float:
 
 
 def search_seconds(atlas_tiles: int, dimensions: int, neighbours: int) -> float:
-    """To find one tile's neighbours. The time grows with the atlas, of which a part is timed."""
-    from hpc_assets.atlas.neighbours import NeighbourSearch
+    """For one tile's vote on the CPU. The time grows with the atlas, of which a part is timed."""
+    from hpc_assets.atlas.voting import Voter
 
-    rows, rng = min(atlas_tiles, 20_000_000 // dimensions), np.random.default_rng(0)
-    reference, queries = (rng.standard_normal((n, dimensions), np.float32) for n in (rows, 256))
-    search = NeighbourSearch(reference, max(1, min(neighbours, rows // 10)))
-    return _seconds(lambda: search(queries)) / len(queries) * atlas_tiles / rows
+    rows, rng = min(atlas_tiles, 10_000_000 // dimensions), np.random.default_rng(0)
+    counts = (rows, 256 * len(available_cores()))
+    reference, queries = (rng.standard_normal((n, dimensions), np.float32) for n in counts)
+    vote = Voter(reference, np.zeros((rows, 1), np.int32), max(1, min(neighbours, rows // 10)))
+    return _seconds(lambda: vote(queries)) / len(queries) * atlas_tiles / rows
 
 
 def _matrix_flops(device: torch.device) -> float:

@@ -48,6 +48,8 @@ def test_the_check_reads_no_tile(tiny, monkeypatch, capsys):
         return read(slide, corner, level, size)
 
     monkeypatch.setattr(openslide.OpenSlide, "read_region", watched)
+    # So that every read goes through OpenSlide.
+    monkeypatch.setattr("hpc_assets.slides.tiling.jpeg_levels", lambda *_: {})
     check_inputs(*tiny.open(), with_estimates=True)
     printed = capsys.readouterr().out
     assert "a: about 40 tiles (slides: 4 from an overview)" in printed

@@ -1,10 +1,8 @@
 """Stain-normalised batches of stored tiles. Training and embedding read through the same code."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +10,16 @@ from numpy.typing import NDArray
 from hpc_assets.lake.packs import Pack
 from hpc_assets.progress import progress
 from hpc_assets.slides.stain import Colour, Pixels, pool_colours, reinhard
+from hpc_assets.study.compute import available_cores
 from hpc_assets.study.settings import Tiling
+from hpc_assets.threads import slices
 
 STAIN_SETTINGS = tuple(f"tiling.{n}" for n in Tiling.model_fields if n.startswith("stain"))
 
+MOST_THREADS = 16
 _BATCHES_AHEAD = 8
+_PIXELS_PER_JOB = 2**19
+"""A GPU's batch is shared among the threads, so that a slide's first one is ready soon."""
 _MOST_BYTES_KEPT = 2**29
 
 
@@ -45,28 +48,27 @@ class TileReader:
 
     def batches(self, numbers: Iterable[Sequence[int] | NDArray[np.int64]]) -> Iterator[Pixels]:
         """Decodes ahead in threads, while the network works on the batch before."""
-        # Threads beyond the cores only take more memory.
-        with ThreadPoolExecutor(min(_BATCHES_AHEAD, os.cpu_count() or 1)) as pool:
-            ahead: deque[Future[Pixels]] = deque()
+        side = self._settings.tile_px
+        with ThreadPoolExecutor(min(MOST_THREADS, len(available_cores()))) as pool:
+            ahead: deque[tuple[Pixels, list[Future[None]]]] = deque()
             for batch in numbers:
-                ahead.append(pool.submit(self._batch, batch))
+                pixels = np.empty((len(batch), side, side, 3), np.uint8)
+                parts = slices(len(batch), _PIXELS_PER_JOB // side**2)
+                ahead.append(
+                    (pixels, [pool.submit(self._fill, pixels[p], batch[p]) for p in parts])
+                )
                 if len(ahead) > _BATCHES_AHEAD:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
+                    yield _filled(*ahead.popleft())
+            yield from (_filled(*each) for each in ahead)
 
     def in_order(self, size: int, label: str) -> Iterator[Pixels]:
         """Every tile, in batches of `size`."""
         batches = np.split(np.arange(len(self)), range(size, len(self), size))
         return progress(self.batches(batches), len(batches), label)
 
-    def _batch(self, numbers: Sequence[int] | NDArray[np.int64]) -> Pixels:
-        # Each tile is copied while it is in the CPU's cache, and its memory serves the next.
-        tiles = (self._tile(int(number)) for number in numbers)
-        first = next(tiles)
-        batch = np.empty((len(numbers), *first.shape), np.uint8)
-        for place, pixels in enumerate(chain([first], tiles)):
-            batch[place] = pixels
-        return batch
+    def _fill(self, pixels: Pixels, numbers: Sequence[int] | NDArray[np.int64]) -> None:
+        for place, number in enumerate(numbers):
+            pixels[place] = self._tile(int(number))
 
     def _tile(self, number: int) -> Pixels:
         if self._kept and number in self._kept:
@@ -78,3 +80,9 @@ class TileReader:
         if self._kept is not None:
             self._kept[number] = pixels
         return pixels
+
+
+def _filled(pixels: Pixels, jobs: list[Future[None]]) -> Pixels:
+    for job in jobs:
+        job.result()
+    return pixels

@@ -47,6 +47,7 @@ class Ensembles:
             self.classes,
             tiling,
             study.compute.device,
+            study.compute.precision,
         )
         self._members = self._new_members()
         self._variant: str | None = None
@@ -106,6 +107,7 @@ class _Members:
     classes: list[str]
     tiling: Tiling
     device_name: str
+    precision: str
     _loaded: dict[str, "Classifier"] = field(default_factory=dict)
 
     @cached_property
@@ -132,7 +134,9 @@ class _Members:
         tiles = pack.index().select("tile_id", "x", "y", "size", "grid_row", "grid_column")
         reader = TileReader([(pack, np.arange(tiles.height))], self.tiling, is_reread=False)
         batches = reader.in_order(self.batch_size(), f"Batches of {slide.slide_id}")
-        found = np.concatenate([probabilities(networks, batch, self.device) for batch in batches])
+        found = np.concatenate(
+            [probabilities(networks, batch, self.device, self.precision) for batch in batches]
+        )
         if not np.isfinite(found).all():
             raise StudyError(
                 f"The subtype model overflowed on slide {slide.slide_id}. Set compute.device to "

@@ -148,7 +148,7 @@ def _train(work: Work, name: str, labelled: pl.DataFrame, unlabelled: pl.DataFra
         choose_device(study.compute.device),
     )
     log.info(f"Training {settings.network} as {name} for {settings.steps:,} steps on {device}")
-    plan = _plan(settings, labelled, unlabelled, seed)
+    plan = _plan(settings, labelled, unlabelled, seed, study.compute.precision)
     new_trainer = partial(_new_trainer, settings, len(class_names(work)), plan)
     state = train(work, new_trainer, plan.steps, tiles, name)
     kept = ("network.classifier.", "losses", "cohort_losses")
@@ -165,7 +165,9 @@ def _new_trainer(
     return SubtypeTrainer(network, plan, device, team)
 
 
-def _plan(s: Subtyping, labelled: pl.DataFrame, unlabelled: pl.DataFrame, seed: int) -> "Plan":
+def _plan(
+    s: Subtyping, labelled: pl.DataFrame, unlabelled: pl.DataFrame, seed: int, precision: str
+) -> "Plan":
     from hpc_assets.encoder.augment import Views
     from hpc_assets.subtypes.training import Plan
 
@@ -185,6 +187,7 @@ def _plan(s: Subtyping, labelled: pl.DataFrame, unlabelled: pl.DataFrame, seed: 
         if unlabelled.height
         else None,
         seed=seed,
+        precision=precision,
     )
 
 

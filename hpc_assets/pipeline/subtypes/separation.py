@@ -106,7 +106,8 @@ def _features(
         reader = subtype_reader(work, [(Pack(work.lake.root, pack), rows)])
         (network,) = ensembles.networks(variant, fold)
         batches = reader.in_order(ensembles.batch_size(), "Batches")
-        found = np.concatenate([features(network, batch, ensembles.device) for batch in batches])
+        device, precision = ensembles.device, work.study.compute.precision
+        found = np.concatenate([features(network, batch, device, precision) for batch in batches])
         return pl.DataFrame({"position": rows, "features": found})
 
     shards = [

@@ -1,6 +1,6 @@
 """Slide to normalised tiles of 224 px at 1 um/px, beside LazySlide, hs2p and TIAToolbox."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -50,10 +50,14 @@ def compare(bench: Bench) -> list[Row]:
         for name, (module, options) in _PEERS.items()
     }
     fastest, *others = sorted(peers, key=lambda name: peers[name].run.seconds)
+    unstored = _speed(
+        _measure(bench, "ours.unstored_tiling", slides), fastest, peers[fastest], has_limit=False
+    )
     large = _slide(bench, (round(width * 10**0.5), round(height * 10**0.5)), seed=0)
     return [
         _speed(ours, fastest, peers[fastest], has_limit=True),
         *(_speed(ours, name, peers[name], has_limit=False) for name in others),
+        replace(unstored, stage="The same, storing and scoring no tile"),
         _memory(*(_measure(bench, "ours.tiling", [slide]).run for slide in (slides[0], large))),
     ]
 

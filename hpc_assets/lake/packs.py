@@ -47,7 +47,7 @@ class Pack:
                 _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), options)
                 rows.append(row | {"offset": file.tell(), "length": file.write(jpeg.data)})
         with atomic_file(self.path("parquet")) as file:
-            (pl.DataFrame(rows).sort("tile_id") if rows else pl.DataFrame()).write_parquet(file)
+            (_as_index(rows) if rows else pl.DataFrame()).write_parquet(file)
         return len(rows)
 
     def write_features(self, index: pl.DataFrame, blocks: Iterable[NDArray[Any]]) -> None:
@@ -85,3 +85,9 @@ class Pack:
     @cached_property
     def _jpegs(self) -> Path:
         return self.path("jpegs")
+
+
+def _as_index(rows: list[dict[str, Any]]) -> pl.DataFrame:
+    # Given the rows themselves, Polars would build a series for each list in each of them.
+    index = pl.DataFrame({name: np.array([row[name] for row in rows]) for name in rows[0]})
+    return index.with_columns(pl.selectors.array().arr.to_list()).sort("tile_id")

@@ -1,0 +1,25 @@
+"""Our reader and Reinhard doing only what the peers do. The pipeline never works this way."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.contestant import Clock
+from benchmarks.slide_pool import Record, race
+from hpc_assets.slides.header import read_header, true_mpp
+from hpc_assets.slides.stain import Colour, reinhard
+from hpc_assets.slides.tiling import Tiler
+from hpc_assets.study.settings import Tiling
+
+
+def normalised_tiles(clock: Clock, slides: list[str], warm_up: str, out: str) -> dict[str, int]:
+    return race(clock, _record, slides, warm_up, out)
+
+
+def _record(slide: str) -> Record:
+    s, path = Tiling(), Path(slide)
+    target = Colour(np.array(s.stain_mean), np.array(s.stain_sd))
+    tiles = Tiler(path, true_mpp(read_header(path), None, s.mpp), s)
+    return Record.of(
+        ((t.x, t.y, t.size), reinhard(t.pixels, target, s.stain_max_gain)) for t in tiles
+    )

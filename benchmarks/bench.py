@@ -74,10 +74,10 @@ class Bench:
         with TemporaryDirectory() as folder:
             result = Path(folder, "result.json")
             command = [python, "-m", "benchmarks.contestant", contestant, given, str(result)]
-            peak_gb = _peak_gb(command)
-            run = Run(
-                contestant, json.loads(given), peak_gb=peak_gb, **json.loads(result.read_text())
-            )
+            sampled, found = _largest_sample(command), json.loads(result.read_text())
+        # The kernel's high-water mark catches a spike between two samples.
+        peak_gb = max(sampled, found["high_water"]) / 1e9
+        run = Run(contestant, json.loads(given), found["parts"], peak_gb, found["facts"])
         log.info(f"{contestant}: {describe(run)}")
         self.runs.append(run)
         return run
@@ -103,19 +103,17 @@ def duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.1f} min"
 
 
-def _peak_gb(command: list[str]) -> float:
-    """Runs the command to its end."""
-    # wandb, which hs2p imports, must not report the run anywhere.
+def _largest_sample(command: list[str]) -> int:
+    """Runs the command to its end, and watches the bytes that it and its children hold."""
+    # The peers' libraries must not report the run or look for updates.
     environment = os.environ | {"WANDB_MODE": "disabled", "NO_ALBUMENTATIONS_UPDATE": "1"}
-    child, peak = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=sys.stderr), 0
-    process = psutil.Process(child.pid)
-    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(each.memory_info().rss for each in family))
-        time.sleep(_SECONDS_BETWEEN_SAMPLES)
-    child.returncode = os.waitstatus_to_exitcode(ended[1])
+    largest = 0
+    with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=sys.__stderr__) as child:
+        while child.poll() is None:
+            with suppress(psutil.Error):
+                family = [process := psutil.Process(child.pid), *process.children(recursive=True)]
+                largest = max(largest, sum(each.memory_info().rss for each in family))
+            time.sleep(_SECONDS_BETWEEN_SAMPLES)
     if child.returncode:
         raise subprocess.CalledProcessError(child.returncode, command)
-    # The kernel's own high-water mark catches a spike between two samples.
-    return max(peak, ended[2].ru_maxrss * 1024) / 1e9
+    return largest

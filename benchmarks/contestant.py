@@ -6,6 +6,7 @@ A contestant is a function of a `Clock` and of JSON arguments, which returns JSO
 import json
 import logging
 import pkgutil
+import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -26,12 +27,19 @@ class Clock:
         self.parts[part] = self.parts.get(part, 0) + time.perf_counter() - started
 
 
+def _high_water_bytes() -> int:
+    """Of this process or its largest child. Its own `ru_maxrss` would start at the harness's."""
+    own = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return 1024 * max(int(own), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+
+
 def main(function: str, arguments: str, result: str) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("hpc_assets").setLevel(logging.INFO)
     clock = Clock()
     facts = pkgutil.resolve_name(f"benchmarks.{function}")(clock, **json.loads(arguments))
-    Path(result).write_text(json.dumps({"parts": clock.parts, "facts": facts or {}}))
+    found = {"parts": clock.parts, "facts": facts or {}, "high_water": _high_water_bytes()}
+    Path(result).write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

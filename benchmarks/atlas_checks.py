@@ -38,7 +38,9 @@ def qualities(graph: sparse.csr_array, result: Path) -> list[float]:
     return [quality(graph, labels, resolution) for labels, resolution in columns]
 
 
-def agreement_of(folder: Path, graph: sparse.csr_array, reference: list[float]) -> tuple[str, bool]:
+def agreement_of(
+    folder: Path, graph: sparse.csr_array, reference: list[float], whose: str
+) -> tuple[str, bool]:
     gains = np.divide(qualities(graph, folder / "ours.npz"), reference) - 1
     ours, tiles = np.load(folder / "ours.npz"), np.load(folder / "tiles.npy", mmap_mode="r")
     rows = np.random.default_rng(0).choice(len(tiles), _CHECKED_VOTES, replace=False)
@@ -46,8 +48,7 @@ def agreement_of(folder: Path, graph: sparse.csr_array, reference: list[float]) 
     exact = _exact_votes(z, ours["labels"], tiles[rows], PAPER.neighbours)
     equal = (ours["votes"][rows] == exact).all(axis=1).mean()
     return (
-        f"Quality {gains.min():+.2%} to {gains.max():+.2%} of leidenalg's; "
-        f"{equal:.1%} of votes exact",
+        f"Quality {gains.min():+.2%} to {gains.max():+.2%} of {whose}; {equal:.1%} of votes exact",
         bool(gains.min() >= -_MOST_QUALITY_LOSS and equal >= _LEAST_EQUAL_VOTES),
     )
 

@@ -54,7 +54,7 @@ class Bench:
     folder: Path
     """Inputs and the peers' environments are made here once, and kept."""
     is_quick: bool = False
-    """Small inputs, which show that a stage runs and agrees, and say little of speed."""
+    """Small inputs, which show only that a stage runs. No limit holds for them."""
     runs: list[Run] = field(default_factory=list)
 
     @property

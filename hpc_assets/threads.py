@@ -25,11 +25,16 @@ def thread_pool() -> Iterator[Executor]:
     """As many threads as BLAS would take, which `OMP_NUM_THREADS` and Dask can lower."""
     threads = max((library["num_threads"] for library in _BLAS.info()), default=1)
     with _BLAS.limit(limits=1):
-        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
+        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=_one_blas_thread)
         try:
             yield pool
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _one_blas_thread() -> None:
+    """MKL and OpenMP keep a limit for each thread, where pip's OpenBLAS has one for all."""
+    _BLAS.limit(limits=1)
 
 
 def map_threads(

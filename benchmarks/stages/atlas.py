@@ -26,7 +26,7 @@ def compare(bench: Bench) -> list[Row]:
         "peers.scanpy_recipe:fit", within="scanpy", folder=folder, out=theirs, **settings
     )
     graph, ratio = sparse.load_npz(folder / "graph.npz"), peer.seconds / us.seconds
-    agreement, agrees = agreement_of(folder, graph, qualities(graph, theirs))
+    agreement, agrees = agreement_of(folder, graph, qualities(graph, theirs), "the peer's")
     repeats = are_identical(ours, again)
     row = Row(
         name_of(sampled),

@@ -25,7 +25,7 @@ def compare(bench: Bench) -> list[Row]:
     for (resolution, file), stated in zip(kept.items(), reference, strict=True):
         if not math.isclose(quality(graph, np.load(file)["labels"], resolution), stated):
             raise ValueError(f"{file} is of another graph. Delete it.")
-    agreement, agrees = agreement_of(folder, graph, reference)
+    agreement, agrees = agreement_of(folder, graph, reference, "leidenalg's")
     row = Row(
         name_of(sampled),
         describe(us),

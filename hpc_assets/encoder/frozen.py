@@ -14,8 +14,8 @@ from hpc_assets.encoder.probe import rounding_error
 from hpc_assets.encoder.winograd import WinogradConvolution
 from hpc_assets.progress import log
 
-# A vector that moves by this share of its length keeps a cosine of 0.9998.
 _MOST_ROUNDING_ERROR = 0.02
+"""Of the way to a tile's nearest neighbour, which changes few neighbours."""
 
 
 def freeze_for_bfloat16(

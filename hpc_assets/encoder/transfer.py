@@ -24,7 +24,8 @@ def send_beside(array: NDArray[np.uint8], device: torch.device) -> Tensor:
     """A large copy, on a stream of its own, so that it runs during the work queued before it."""
     if device.type != "cuda":
         return send(torch.from_numpy(array), device)
-    copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
+    computing = torch.cuda.current_stream(device)
+    copying = _copying_stream(computing.device)
     with torch.cuda.stream(copying):
         sent = send(torch.from_numpy(array), device)
     computing.wait_stream(copying)

@@ -3,10 +3,12 @@
 Whatever is in any way unusual is left to OpenSlide, which stays the judge of what is damaged.
 """
 
+import math
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 import openslide
 import simplejpeg
@@ -26,7 +28,8 @@ _MOST_BYTES_KEPT = 2**25
 
 
 class JpegLevel:
-    def __init__(self, path: Path, page: "TiffPage") -> None:
+    def __init__(self, path: Path, page: "TiffPage", downsample: float) -> None:
+        self._downsample = downsample
         self._path, self._width, self._height = path, page.imagewidth, page.imagelength
         self._shape = (page.tilelength, page.tilewidth)
         across = -(-page.imagewidth // page.tilewidth)
@@ -37,8 +40,27 @@ class JpegLevel:
         self._block_bytes = 3 * page.tilelength * page.tilewidth
         self._kept: dict[tuple[int, int], Pixels] = {}
 
-    def read(self, box: Box) -> Pixels | None:
-        """What lies past the level's edge is white. None leaves the box to OpenSlide."""
+    def read(self, box: Box, within: Box | None = None) -> Pixels | None:
+        """As `read_box` gives it, alone or as a part of `within`. None leaves it to OpenSlide.
+
+        At a downsample such as 4.0003, OpenSlide starts between two pixels and interpolates.
+        So does this, or a tile's sharpness would depend on its reader.
+        """
+        scale = self._downsample
+        dx, dy = (round(edge * scale) / scale - edge for edge in (within or box)[:2])
+        if not (dx or dy):
+            return self._stored(box)
+        x, y = math.floor(dx), math.floor(dy)
+        pixels = self._stored((box[0] + x, box[1] + y, box[2] + x + 1, box[3] + y + 1))
+        if pixels is None:
+            return None
+        # Its compositing scales by 256 / 255 and rounds down.
+        kernel = np.outer((1 - dy + y, dy - y), (1 - dx + x, dx - x)) * (256 / 255)
+        mixed = cv2.filter2D(pixels, -1, kernel, anchor=(0, 0), delta=-0.4999)
+        return np.asarray(mixed[:-1, :-1], np.uint8)
+
+    def _stored(self, box: Box) -> Pixels | None:
+        """What lies past the level's edge is white."""
         (left, top, right, bottom), (height, width) = box, self._shape
         pixels = np.full((bottom - top, right - left, 3), 255, np.uint8)
         right, bottom = min(right, self._width), min(bottom, self._height)
@@ -89,7 +111,8 @@ def jpeg_levels(path: Path, slide: openslide.AbstractSlide) -> dict[int, JpegLev
             # OpenSlide blanks what lies over a missing block, in the coarser levels too.
             if sizes != slide.level_dimensions or not all(all(p.databytecounts) for p in pages):
                 return {}
-            return {n: JpegLevel(path, page) for n, page in enumerate(pages) if _is_plain(page)}
+            levels = enumerate(zip(pages, slide.level_downsamples, strict=True))
+            return {n: JpegLevel(path, page, by) for n, (page, by) in levels if _is_plain(page)}
     except Exception:  # What tifffile cannot parse is left to OpenSlide, which can.
         return {}
 

@@ -129,14 +129,16 @@ class Tiler:
 
     def _tiles_of(self, part: Grid, candidates: NDArray[np.bool_]) -> Iterator[Tile]:
         found = np.argwhere(candidates[np.ix_(part.rows, part.columns)])
+        if not len(found):
+            return
         found += (part.rows.start, part.columns.start)
-        together = None
-        if len(found) > 1 and not self._reads_tile_by_tile():
-            first, last = found.min(axis=0), found.max(axis=0) + 1
-            part = part.part(range(first[0], last[0]), range(first[1], last[1]))
-            together = self._read(part, self.level)
+        first, last = found.min(axis=0), found.max(axis=0) + 1
+        part = part.part(range(first[0], last[0]), range(first[1], last[1]))
+        is_together = len(found) > 1 and not self._reads_tile_by_tile()
+        together = self._read(part, self.level) if is_together else None
+        within = part.box(self._downsamples[self.level])
         for row, column in found.tolist():
-            if block := together or self._read(part.only(row, column), self.level):
+            if block := together or self._read(part.only(row, column), self.level, within):
                 tile = self._tile(block, row, column)
                 if tile.background <= self._settings.max_background:
                     yield tile
@@ -168,16 +170,16 @@ class Tiler:
             if (pixels := self._read_box(box, level)) is not None:
                 self._painter.paint(box, downsample, pixels)
 
-    def _read(self, part: Grid, level: int) -> Block | None:
+    def _read(self, part: Grid, level: int, within: Box | None = None) -> Block | None:
         downsample = self._downsamples[level]
-        if (pixels := self._read_box(box := part.box(downsample), level)) is None:
+        if (pixels := self._read_box(box := part.box(downsample), level, within)) is None:
             return None
         if self._paints_blocks:
             self._painter.paint(box, downsample, pixels)
         return Block(part, downsample, pixels)
 
-    def _read_box(self, box: Box, level: int) -> Pixels | None:
-        if level in self._plain and (pixels := self._plain[level].read(box)) is not None:
+    def _read_box(self, box: Box, level: int, within: Box | None = None) -> Pixels | None:
+        if level in self._plain and (pixels := self._plain[level].read(box, within)) is not None:
             return pixels
         try:
             return read_box(self._slide, box, level, self._to_srgb)

@@ -49,3 +49,8 @@ def test_the_search_on_a_device_gives_the_same_rows(study, monkeypatch):
     assert [study.sql(f"FROM {table} ORDER BY ALL") for table in tables] == before
     # The artefact filter, four folds' atlases and the drift check, for each of two cohorts.
     assert devices == ["cpu"] * 12
+
+
+def test_a_worker_without_the_runs_gpu_searches_on_its_cpu(monkeypatch):
+    monkeypatch.setattr(searching, "gpu_count", lambda _: 0)
+    assert searching._load_here(lambda gpu: [gpu], "cuda") == [None]

@@ -4,7 +4,7 @@ import openslide
 import pytest
 import tifffile
 
-from hpc_assets.slides import jpeg_blocks, tiling
+from hpc_assets.slides import grid, jpeg_blocks, tiling
 from hpc_assets.slides.grid import read_box
 from hpc_assets.slides.jpeg_blocks import JpegLevel, jpeg_levels
 from hpc_assets.slides.overview import Fate
@@ -68,12 +68,24 @@ def test_each_colour_layout_reads_as_in_openslide(tmp_path, tissue, vendor, colo
     assert_reads_as_openslide(tmp_path / "a.tiff")
 
 
-def test_an_uneven_downsample_gives_the_stored_pixels_unblurred(slide_of, tissue):
-    path = slide_of(tissue(1003, 1003), downsamples=(1, 4), tile_px=64)
-    stored = tifffile.imread(path, key=1)
-    tiles = list(Tiler(path, 1 / 4.012, Tiling(tile_px=50)))
-    assert (tiles[6].x, tiles[6].y) == (402, 201)
-    np.testing.assert_array_equal(tiles[6].pixels, stored[50:100, 100:150])
+@pytest.mark.parametrize("draws", [False, True])
+def test_an_uneven_downsample_is_interpolated_as_in_openslide(slide_of, tissue, monkeypatch, draws):
+    rgb = tissue(1403, 1403)
+    monkeypatch.setattr(grid, "BLOCK_PX", 100)
+    path = slide_of(rgb, downsamples=(1, 4), tile_px=64)
+
+    def tiles():
+        tiler = Tiler(path, 1 / 4.008, Tiling(tile_px=48), draws=draws)
+        return np.array([tile.pixels for tile in tiler], int)
+
+    ours = tiles()
+    monkeypatch.setattr(tiling, "jpeg_levels", lambda *_: {})
+    errors = np.abs(ours - tiles())
+
+    assert len(ours) == 49
+    assert errors.max() <= 3
+    # The stored pixels, not interpolated, are a hundred times further off.
+    assert errors.mean() < 0.02
 
 
 @pytest.mark.parametrize(("overlap", "draws"), [(0, False), (0, True), (0.5, False)])

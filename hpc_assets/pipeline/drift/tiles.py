@@ -17,13 +17,13 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES, atlas_device
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES, sample_size
 from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
+from hpc_assets.pipeline.hpcs.searching import searched_shards
 from hpc_assets.pipeline.hpcs.tile_sample import clean_vectors
 from hpc_assets.pipeline.images.tiles import packs_by_slide
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
-from hpc_assets.pipeline.sharding import slide_shards
 
 VERSION = 1
 PLACING = (ATLAS, ATLAS_TILES, CHOSEN_RESOLUTION, TRAINING_SET)
@@ -69,15 +69,15 @@ def place_slides(
         for slide_id, rows in own.items()
     }
     column = sorted(set(work.read(ATLAS)["resolution"])).index(chosen_resolution(work))
-    model, device = work.lake.root / str(work.only(ATLAS).model), atlas_device(work)
-    return slide_shards(
+    model = work.lake.root / str(work.only(ATLAS).model)
+    return searched_shards(
         work,
         "Placing slides in the atlas",
         DRIFT_TILES,
         keys,
         lambda id_: _Slide(packs[id_], embeddings[id_], flags.get(id_), own[id_]),
-        partial(_load_placer, model, column, max(map(len, own.values()), default=0), device),
-        uses_device=bool(device),
+        partial(_load_placer, model, column, max(map(len, own.values()), default=0)),
+        sample_size(work),
     )
 
 

@@ -18,11 +18,11 @@ from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefact_reviews import CLUSTER
 from hpc_assets.pipeline.hpcs.artefacts import ARTEFACT_CLUSTERS, ARTEFACTS, tile_scores
-from hpc_assets.pipeline.hpcs.searching import search_device
+from hpc_assets.pipeline.hpcs.searching import searched_shards
 from hpc_assets.pipeline.hpcs.tile_sample import voter_of
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
-from hpc_assets.pipeline.sharding import rows_of_unchanged, slide_shards
+from hpc_assets.pipeline.sharding import rows_of_unchanged
 
 _VERSION = 1
 FILTER = (ARTEFACT_CLUSTERS, ARTEFACTS)
@@ -94,15 +94,14 @@ def flag_slides(work: Work, embeddings: dict[str, Path], tiling: pl.DataFrame) -
     dropped = work.read(ARTEFACTS).filter("is_dropped")["cluster"].to_list()
     recipe = digest(_VERSION, work.only(ARTEFACT_CLUSTERS).key, dropped)
     packs, model = packs_by_slide(work, tiling), str(work.only(ARTEFACT_CLUSTERS).model)
-    device = search_device(work, sum(work.read(ARTEFACT_CLUSTERS)["n_tiles"]))
-    return slide_shards(
+    return searched_shards(
         work,
         "Filtering slides",
         TILE_ARTEFACTS,
         {slide: digest(recipe, work.lake.shard_key(shard)) for slide, shard in embeddings.items()},
         lambda slide_id: (embeddings[slide_id], packs[slide_id]),
-        partial(_load_filter, work.lake.root / model, dropped, device),
-        uses_device=bool(device),
+        partial(_load_filter, work.lake.root / model, dropped),
+        int(work.read(ARTEFACT_CLUSTERS)["n_tiles"].sum()),
     )
 
 

@@ -16,7 +16,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefact_filter import TILE_ARTEFACTS, TRAINING_TILE_ARTEFACTS
-from hpc_assets.pipeline.hpcs.searching import find_clusters, search_device
+from hpc_assets.pipeline.hpcs.searching import find_clusters, searched_shards
 from hpc_assets.pipeline.hpcs.tile_sample import (
     FEWEST_NEIGHBOURS,
     clean_vectors,
@@ -28,7 +28,6 @@ from hpc_assets.pipeline.hpcs.tile_sample import (
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
-from hpc_assets.pipeline.sharding import slide_shards
 
 Labels = NDArray[np.int32]
 
@@ -149,26 +148,26 @@ def label_slides(
     resolutions = work.read(ATLAS)["resolution"].unique().sort().to_numpy()
     if not len(resolutions):
         return {}
-    atlas, device = work.only(ATLAS), atlas_device(work)
+    atlas = work.only(ATLAS)
     # A slide's flags follow from its embeddings, so their key stands for both.
     keys = {
         slide_id: digest(VOTE_VERSION, atlas.key, work.lake.shard_key(shard))
         for slide_id, shard in (embeddings | flags).items()
     }
-    return slide_shards(
+    return searched_shards(
         work,
         "Labelling slides",
         TILE_HPCS,
         keys,
         lambda slide_id: (embeddings[slide_id], flags.get(slide_id)),
-        partial(_load_voter, work.lake.root / str(atlas.model), resolutions, device),
-        uses_device=bool(device),
+        partial(_load_voter, work.lake.root / str(atlas.model), resolutions),
+        sample_size(work),
     )
 
 
-def atlas_device(work: Work) -> str | None:
+def sample_size(work: Work) -> int:
     sizes = work.read(ATLAS).filter(pl.col("resolution") == pl.min("resolution"))["n_tiles"]
-    return search_device(work, sum(sizes))
+    return int(sizes.sum())
 
 
 def _load_voter(

@@ -1,29 +1,27 @@
 """Where and how a sample's neighbours and clusters are found, by its size."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from hpc_assets.cluster.devices import gpu_count
+from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work
+from hpc_assets.pipeline.sharding import Source, slide_shards
 
 if TYPE_CHECKING:
     from scipy import sparse
 
+Result = TypeVar("Result")
+
 _FEWEST_TILES_FOR_A_GPU = 20_000
 """A smaller sample is searched in about the time that torch and CUDA take to start."""
-
-
-def search_device(work: Work, sampled_tiles: int) -> str | None:
-    """The GPU to search on, if any. The results are the same without."""
-    device = work.study.compute.device
-    if sampled_tiles < _FEWEST_TILES_FOR_A_GPU or device == "cpu" or not gpu_count(device):
-        return None
-    from hpc_assets.encoder.device import choose_device
-
-    return str(choose_device(device))
 
 
 def find_clusters(
@@ -33,8 +31,51 @@ def find_clusters(
     from hpc_assets.atlas.clustering import cluster_graph, is_quick
     from hpc_assets.atlas.graph import fuzzy_graph
 
-    settings = work.study.atlas
-    graph = fuzzy_graph(points, neighbours, search_device(work, len(points)))
+    settings, device = work.study.atlas, _wanted_device(work, len(points))
+    with _turn_on(work, device):
+        graph = fuzzy_graph(points, neighbours, _gpu_here(device))
     if coarsen := not (settings.leiden or is_quick(graph)):
         work.facts["is_coarsened"] = True
     return graph, cluster_graph(graph, resolutions, settings.iterations, work.study.seed, coarsen)
+
+
+def searched_shards(
+    work: Work,
+    label: str,
+    table: Table,
+    keys: Mapping[str, str],
+    source_of: Callable[[str], Source],
+    load: Callable[[str | None], Callable[[Source], pl.DataFrame]],
+    sampled_tiles: int,
+) -> dict[str, Path]:
+    """As `slide_shards`, for a search among `sampled_tiles`. `load` is given the GPU, if any."""
+    device = _wanted_device(work, sampled_tiles)
+    with _turn_on(work, device):
+        loaded = partial(_load_here, load, device)
+        return slide_shards(work, label, table, keys, source_of, loaded, uses_device=bool(device))
+
+
+def _load_here(load: Callable[[str | None], Result], wanted: str | None) -> Result:
+    return load(_gpu_here(wanted))
+
+
+def _wanted_device(work: Work, sampled_tiles: int) -> str | None:
+    """`compute.device`, if this machine has a GPU for it. The results are the same without."""
+    name = work.study.compute.device
+    return name if sampled_tiles >= _FEWEST_TILES_FOR_A_GPU and _gpu_here(name) else None
+
+
+def _gpu_here(wanted: str | None) -> str | None:
+    """Asked again where the search runs, since a worker may lack the GPU that the run has."""
+    if not wanted or wanted == "cpu" or not gpu_count(wanted):
+        return None
+    from hpc_assets.encoder.device import choose_device
+
+    return str(choose_device(wanted))
+
+
+@contextmanager
+def _turn_on(work: Work, device: str | None) -> Iterator[None]:
+    """On a GPU, a search waits for training and embedding, as they do for each other."""
+    with work.lake.lock("device") if device else nullcontext():
+        yield

@@ -35,8 +35,8 @@ def write_study(folder: Path, slides: int, tiles: int, atlas_tiles: int) -> Path
     tissue, rng = Tissue(), np.random.default_rng(0)
     ids = np.array([f"SYN-{number:04}" for number in range(slides)])
     shares = np.array([tissue.shares(rng) for _ in ids])
-    sizes = rng.gamma(4, size=slides)
-    sizes = rng.multinomial(tiles, sizes / sizes.sum())
+    areas = rng.gamma(4, size=slides)
+    sizes = rng.multinomial(tiles, areas / areas.sum())
     cohorts = np.where(np.arange(slides) < _DISCOVERY_SHARE * slides, "hospital", "trial")
     for at in progress(range(slides), slides, "Drawing feature files"):
         (folder / cohorts[at]).mkdir(parents=True, exist_ok=True)

@@ -18,8 +18,12 @@ def compare(bench: Bench) -> list[Row]:
     # This takes longer than all else together, so it is kept from run to run.
     kept = {each: folder / f"leidenalg-{each}.npz" for each in PAPER.resolutions}
     if missing := [resolution for resolution, file in kept.items() if not file.exists()]:
-        given = {"resolutions": missing, "iterations": PAPER.iterations}
-        bench.run("peers.leidenalg_alone:cluster", graph=folder / "graph.npz", **given)
+        bench.run(
+            "peers.leidenalg_alone:cluster",
+            graph=folder / "graph.npz",
+            resolutions=missing,
+            iterations=PAPER.iterations,
+        )
     graph = sparse.load_npz(folder / "graph.npz")
     reference = [float(np.load(file)["quality"]) for file in kept.values()]
     for (resolution, file), stated in zip(kept.items(), reference, strict=True):

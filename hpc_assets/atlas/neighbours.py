@@ -112,7 +112,7 @@ class NeighbourSearch:
         is_certain = last + doubt < listed.floor
         if not is_certain.all():
             queries, last, doubt = queries[is_certain], last[is_certain], doubt[is_certain]
-            listed = Shortlist(*(part[is_certain] for part in listed))
+            listed = Shortlist._make(part[is_certain] for part in listed)
         return is_certain, self._settle(queries, listed, last - doubt, last + doubt)
 
     def _settle(

@@ -24,7 +24,7 @@ class TopRows:
         matrix, width = self._matrix, min(width, len(self._matrix))
         # One thread's scores at a time are held, while the others work on their shortlists.
         with self._turn:
-            parts = torch.from_numpy(queries).to(matrix.device).split(_per_part(len(matrix)))
+            parts = _parts(torch.from_numpy(queries).to(matrix.device), len(matrix))
             best = [(part @ matrix.T).topk(width, largest=False, sorted=False) for part in parts]
             scores = torch.cat([each.values for each in best]).cpu().numpy()
             rows = torch.cat([each.indices for each in best]).int().cpu().numpy()
@@ -43,7 +43,7 @@ class DeviceTally:
     def __call__(self, rows: NDArray[np.int32]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         resolutions, winners = self._labels.shape[1], []
         voters = torch.from_numpy(rows).to(self._labels.device)
-        for part in voters.split(_per_part(self._hpcs * resolutions)):
+        for part in _parts(voters, self._hpcs * resolutions):
             votes = self._labels[part]
             counts = votes.new_zeros(len(part), self._hpcs, resolutions)
             counts.scatter_add_(1, votes, torch.ones_like(votes))
@@ -53,5 +53,5 @@ class DeviceTally:
         return hpc, won
 
 
-def _per_part(values_per_query: int) -> int:
-    return max(1, _VALUES_AT_ONCE // values_per_query)
+def _parts(queries: torch.Tensor, values_per_query: int) -> tuple[torch.Tensor, ...]:
+    return torch.split(queries, max(1, _VALUES_AT_ONCE // values_per_query))

@@ -111,8 +111,11 @@ class Lake:
 
     @contextmanager
     def lock(self, name: str) -> Iterator[None]:
-        """The system frees a file lock when its holder dies, even by `kill -9`."""
-        lock = FileLock(self.root / "locks" / f"{name}.lock")
+        """The system frees a file lock when its holder dies, even by `kill -9`.
+
+        The thread that holds it may take it again.
+        """
+        lock = FileLock(self.root / "locks" / f"{name}.lock", is_singleton=True)
         try:
             lock.acquire(timeout=5)
         except Timeout:

@@ -33,15 +33,16 @@ def are_identical(one: Path, other: Path) -> bool:
     return all(np.array_equal(np.load(one)[n], np.load(other)[n]) for n in ("labels", "votes"))
 
 
-def qualities(graph: sparse.csr_array, result: Path) -> list[float]:
+def qualities(graph: sparse.csr_array, result: Path) -> dict[float, float]:
     columns = zip(np.load(result)["labels"].T, PAPER.resolutions, strict=True)
-    return [quality(graph, labels, resolution) for labels, resolution in columns]
+    return {resolution: quality(graph, labels, resolution) for labels, resolution in columns}
 
 
 def agreement_of(
-    folder: Path, graph: sparse.csr_array, reference: list[float], whose: str
+    folder: Path, graph: sparse.csr_array, reference: dict[float, float], whose: str
 ) -> tuple[str, bool]:
-    gains = np.divide(qualities(graph, folder / "ours.npz"), reference) - 1
+    own = qualities(graph, folder / "ours.npz")
+    gains = np.array([own[resolution] / theirs - 1 for resolution, theirs in reference.items()])
     ours, tiles = np.load(folder / "ours.npz"), np.load(folder / "tiles.npy", mmap_mode="r")
     rows = np.random.default_rng(0).choice(len(tiles), _CHECKED_VOTES, replace=False)
     z = np.load(folder / "sample.npy")

@@ -9,14 +9,15 @@ from benchmarks.atlas_checks import PAPER, agreement_of, atlas_input, name_of, q
 from benchmarks.bench import Bench, Row, describe
 
 _MOST_MINUTES, _MOST_GB = 15, 6
+_COMPARED = (0.4, 1.5, 3.0)
+"""The lowest, the paper's choice and the highest. leidenalg takes ten minutes for each."""
 
 
 def compare(bench: Bench) -> list[Row]:
     sampled = 3000 if bench.is_quick else PAPER.tiles
     folder = atlas_input(bench, sampled)
     us = bench.run("ours.atlas:fit", folder=folder, out=folder / "ours.npz")
-    # This takes longer than all else together, so it is kept from run to run.
-    kept = {each: folder / f"leidenalg-{each}.npz" for each in PAPER.resolutions}
+    kept = {each: folder / f"leidenalg-{each}.npz" for each in _COMPARED}
     if missing := [resolution for resolution, file in kept.items() if not file.exists()]:
         bench.run(
             "peers.leidenalg_alone:cluster",
@@ -25,9 +26,11 @@ def compare(bench: Bench) -> list[Row]:
             iterations=PAPER.iterations,
         )
     graph = sparse.load_npz(folder / "graph.npz")
-    reference = [float(np.load(file)["quality"]) for file in kept.values()]
-    for (resolution, file), stated in zip(kept.items(), reference, strict=True):
-        if not math.isclose(quality(graph, np.load(file)["labels"], resolution), stated):
+    reference = {resolution: float(np.load(file)["quality"]) for resolution, file in kept.items()}
+    for resolution, file in kept.items():
+        if not math.isclose(
+            quality(graph, np.load(file)["labels"], resolution), reference[resolution]
+        ):
             raise ValueError(f"{file} is of another graph. Delete it.")
     agreement, agrees = agreement_of(folder, graph, reference, "leidenalg's")
     row = Row(

@@ -15,7 +15,7 @@ from hpc_assets.atlas.shortlist import Shortlist, Shortlister, Sieve, scoring_ma
 from hpc_assets.threads import map_threads, slices
 
 _MARGIN = 16
-_QUERIES_PER_BLOCK = 256
+_QUERIES_PER_BLOCK = 512
 _CANDIDATES_PER_BLOCK = 2**19
 _VALUES_IN_CACHE = 2**16
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_ROWS_PER_BLOCK = 512
+_ROWS_PER_BLOCK = 1024
 _PILOT_ROWS_PER_ROOT = 16
 """A larger pilot takes longer to rank, and a smaller one lets more rows through."""
 _SDS_TO_SPARE = 4

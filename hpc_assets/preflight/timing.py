@@ -109,8 +109,8 @@ def search_seconds(atlas_tiles: int, dimensions: int, neighbours: int) -> float:
     """For one tile's vote on the CPU. The time grows with the atlas, of which a part is timed."""
     from hpc_assets.atlas.voting import Voter
 
-    rows, rng = min(atlas_tiles, 10_000_000 // dimensions), np.random.default_rng(0)
-    counts = (rows, 256 * len(available_cores()))
+    rows, rng = min(atlas_tiles, 5_000_000 // dimensions), np.random.default_rng(0)
+    counts = (rows, 512 * len(available_cores()))
     reference, queries = (rng.standard_normal((n, dimensions), np.float32) for n in counts)
     vote = Voter(reference, np.zeros((rows, 1), np.int32), max(1, min(neighbours, rows // 10)))
     return _seconds(lambda: vote(queries)) / len(queries) * atlas_tiles / rows

@@ -36,11 +36,13 @@ def table(rows: list[Row]) -> str:
 
 def hardware(bench: Bench) -> str:
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-    kernels = {each["architecture"] for each in threadpool_info() if "architecture" in each}
+    kernels = {
+        each.get("architecture") for each in threadpool_info() if "numpy" in each["filepath"]
+    }
     return (
         f"{bench.cores} cores of {named[1] if named else platform.machine()}, "
         f"{psutil.virtual_memory().total / 1e9:.0f} GB, Python {platform.python_version()}, "
-        f"BLAS kernels {', '.join(sorted(kernels))}"
+        f"numpy's BLAS kernels: {', '.join(map(str, kernels))}"
     )
 
 

@@ -19,6 +19,7 @@ from hpc_assets.encoder.device import (
 from hpc_assets.encoder.frozen import freeze, freeze_for_bfloat16, multiply_with_onednn
 from hpc_assets.encoder.networks import PaperNetwork
 from hpc_assets.encoder.replay import Replayed, can_replay
+from hpc_assets.encoder.side_by_side import side_by_side
 from hpc_assets.encoder.transfer import Arrivals
 
 # A slide's last batch is filled up, and a larger batch gains a CPU nothing.
@@ -52,6 +53,7 @@ class Embedder:
             tile_px = max(tile_px, network.blueprint.preprocessing.crop_px)
             if is_cpu:
                 multiply_with_onednn(network)
+        self._is_side_by_side = isinstance(network, PaperNetwork) and not can_replay(device)
         # Another batch size may sum in another order, and half precision would magnify that.
         self._is_filled = self.half is not None or can_replay(device)
         self.batch_size = inference_batch_size(device, tile_px)
@@ -65,8 +67,8 @@ class Embedder:
     def each(self, batches: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.float32]]:
         """Of up to `batch_size` tiles. A GPU is given the next before a result is waited for."""
         arrivals = Arrivals(self._device)
-        for batch in batches:
-            arrivals.add(self._embed(batch))
+        for result in (side_by_side if self._is_side_by_side else map)(self._embed, batches):
+            arrivals.add(result)
             yield from (z.numpy() for z in arrivals.ready())
         yield from (z.numpy() for z in arrivals.rest())
 

@@ -18,6 +18,8 @@ from hpc_assets.lake.store import read_files
 
 OVERVIEW = "npz"
 PARTS = ("jpegs", "npy", "parquet", "json", OVERVIEW)
+_ROWS_AS_OBJECTS = 1024
+"""A row takes ten times the memory as Python's objects that it does in a frame."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,19 @@ class Pack:
         # Chroma subsampling would smear the nuclei, which are a few pixels wide.
         options = [cv2.IMWRITE_JPEG_QUALITY, quality]
         options += [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
-        rows = []
+        parts, rows = [], []
         with atomic_file(self.path("jpegs")) as file:
             for row, rgb in tiles:
                 _, jpeg = cv2.imencode(".jpg", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), options)
                 rows.append(row | {"offset": file.tell(), "length": file.write(jpeg.data)})
+                if len(rows) == _ROWS_AS_OBJECTS:
+                    parts.append(_as_index(rows))
+                    rows = []
+        parts += [_as_index(rows)] if rows else []
+        index = pl.concat(parts).sort("tile_id") if parts else pl.DataFrame()
         with atomic_file(self.path("parquet")) as file:
-            (_as_index(rows) if rows else pl.DataFrame()).write_parquet(file)
-        return len(rows)
+            index.write_parquet(file)
+        return index.height
 
     def write_features(self, index: pl.DataFrame, blocks: Iterable[NDArray[Any]]) -> None:
         """The blocks' rows, taken together, are in the order of the index."""
@@ -90,4 +97,4 @@ class Pack:
 def _as_index(rows: list[dict[str, Any]]) -> pl.DataFrame:
     # Given the rows themselves, Polars would build a series for each list in each of them.
     index = pl.DataFrame({name: np.array([row[name] for row in rows]) for name in rows[0]})
-    return index.with_columns(pl.selectors.array().arr.to_list()).sort("tile_id")
+    return index.with_columns(pl.selectors.array().arr.to_list())

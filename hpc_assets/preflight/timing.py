@@ -49,7 +49,9 @@ class Network:
         embed = Embedder(self._module, side, self._device, precision)
         count = embed.batch_size if embed.half else self._batch_size(embed.batch_size, self._flops)
         tiles = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype=np.uint8)
-        return Rate(_seconds(lambda: embed(tiles)) / count, self._flops)
+        batches = [tiles] * (torch.get_num_threads() if self._device.type == "cpu" else 1)
+        seconds = _seconds(lambda: list(embed.each(batches)))
+        return Rate(seconds / (count * len(batches)), self._flops)
 
     def training(self, batch_size: int, views: Views) -> Rate:
         """For one view of the tile."""

@@ -92,7 +92,8 @@ def test_rows_that_float32_misorders_at_the_last_place_are_measured_again():
 
 
 @threadpool_limits.wrap(2)
-def test_working_memory_follows_the_block():
+def test_working_memory_follows_the_block(monkeypatch):
+    monkeypatch.setattr(neighbours, "_QUERIES_PER_BLOCK", 256)
     search, queries = NeighbourSearch(draw(scattered, 200, 0), 5), draw(scattered, 30_000, 1)
     tracemalloc.start()
     try:

@@ -7,8 +7,9 @@ from hpc_assets.lake.packs import Pack
 COLOURS = {5: (200, 40, 120), 2: (20, 180, 240)}
 
 
-@pytest.fixture
-def pack(tmp_path):
+@pytest.fixture(params=[1, 1024], ids=["in parts", "whole"])
+def pack(tmp_path, request, monkeypatch):
+    monkeypatch.setattr("hpc_assets.lake.packs._ROWS_AS_OBJECTS", request.param)
     pack = Pack(tmp_path, "abcd")
     tiles = (
         ({"tile_id": id_}, np.full((32, 32, 3), rgb, np.uint8)) for id_, rgb in COLOURS.items()

@@ -3,6 +3,7 @@
 Whatever is in any way unusual is left to OpenSlide, which stays the judge of what is damaged.
 """
 
+import gc
 import math
 from itertools import product
 from pathlib import Path
@@ -102,19 +103,26 @@ def jpeg_levels(path: Path, slide: openslide.AbstractSlide) -> dict[int, JpegLev
     is_openslides = isinstance(slide, openslide.OpenSlide)
     if not (is_openslides and slide.properties["openslide.vendor"] in _VENDORS):
         return {}
+    try:
+        levels = _plain_levels(path, slide)
+    except Exception:  # What tifffile cannot parse is left to OpenSlide, which can.
+        levels = {}
+    # Its pages refer to each other, and hold 100 bytes for each block: 80 MB of a large slide.
+    gc.collect(1)
+    return levels
+
+
+def _plain_levels(path: Path, slide: openslide.AbstractSlide) -> dict[int, JpegLevel]:
     from tifffile import TiffFile
 
-    try:
-        with TiffFile(path) as tiff:
-            pages = [page for each in tiff.pages if (page := each.aspage()).is_tiled]
-            sizes = tuple((page.imagewidth, page.imagelength) for page in pages)
-            # OpenSlide blanks what lies over a missing block, in the coarser levels too.
-            if sizes != slide.level_dimensions or not all(all(p.databytecounts) for p in pages):
-                return {}
-            levels = enumerate(zip(pages, slide.level_downsamples, strict=True))
-            return {n: JpegLevel(path, page, by) for n, (page, by) in levels if _is_plain(page)}
-    except Exception:  # What tifffile cannot parse is left to OpenSlide, which can.
-        return {}
+    with TiffFile(path) as tiff:
+        pages = [page for each in tiff.pages if (page := each.aspage()).is_tiled]
+        sizes = tuple((page.imagewidth, page.imagelength) for page in pages)
+        # OpenSlide blanks what lies over a missing block, in the coarser levels too.
+        if sizes != slide.level_dimensions or not all(all(p.databytecounts) for p in pages):
+            return {}
+        levels = enumerate(zip(pages, slide.level_downsamples, strict=True))
+        return {n: JpegLevel(path, page, by) for n, (page, by) in levels if _is_plain(page)}
 
 
 def _is_plain(page: "TiffPage") -> bool:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from hpc_assets.biology.ranks import sums_of_squares
 from hpc_assets.biology.running_sum import DECIMALS, EnrichmentScores
+from hpc_assets.threads import slices
 
 _CORRELATIONS_PER_BLOCK = 2**22
 _CORRELATIONS_IN_CACHE = 2**17
@@ -30,12 +31,12 @@ class GeneCorrelations:
 
     def in_pieces(self, hpc_ranks: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
         """The product is quickest on many rows, and all that follows on few enough to cache."""
-        for block in _split(hpc_ranks, _CORRELATIONS_PER_BLOCK // self.n_genes):
-            products, lengths = block @ self._ranks, np.sqrt(sums_of_squares(block.T))[:, None]
-            rows = _CORRELATIONS_IN_CACHE // self.n_genes
-            for piece, length in zip(_split(products, rows), _split(lengths, rows), strict=True):
-                rho = piece / self._lengths
-                rho /= length
+        for block in slices(len(hpc_ranks), _CORRELATIONS_PER_BLOCK // self.n_genes):
+            ranks = hpc_ranks[block]
+            products, lengths = ranks @ self._ranks, np.sqrt(sums_of_squares(ranks.T))[:, None]
+            for piece in slices(len(ranks), _CORRELATIONS_IN_CACHE // self.n_genes):
+                rho = products[piece] / self._lengths
+                rho /= lengths[piece]
                 yield rho.astype(np.float32)
 
 
@@ -91,10 +92,6 @@ class PooledNull:
                 rates = _share_at_least(pooled)[: len(observed)] / observed
                 q[at] = np.minimum.accumulate(rates)[bins]
         return q
-
-
-def _split(rows: NDArray[np.floating], most: int) -> list[NDArray[np.floating]]:
-    return np.split(rows, range(max(most, 1), len(rows), max(most, 1)))
 
 
 def _bins(sizes: NDArray[np.float64]) -> NDArray[np.intp]:

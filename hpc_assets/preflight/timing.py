@@ -56,7 +56,9 @@ class Network:
     def training(self, batch_size: int, views: Views) -> Rate:
         """For one view of the tile."""
         flops = _PASSES_IN_TRAINING * self._flops * views.size**2
-        tiles, rng = self._tiles(batch_size, flops), torch.Generator()
+        shape = (self._batch_size(batch_size, flops), self._tile_px, self._tile_px, 3)
+        pixels = torch.rand(shape, generator=torch.Generator())
+        tiles, rng = pixels.permute(0, 3, 1, 2).to(self._device), torch.Generator()
 
         def step() -> None:
             seen = random_views(tiles, views, rng).contiguous(memory_format=torch.channels_last)
@@ -69,11 +71,6 @@ class Network:
 
     def _batch_size(self, most: int, flops: float) -> int:
         return max(2, min(most, int(_FLOPS_IN_A_BATCH[self._device.type] / flops)))
-
-    def _tiles(self, most: int, flops: float) -> Tensor:
-        count = self._batch_size(most, flops)
-        pixels = torch.rand(count, self._tile_px, self._tile_px, 3, generator=torch.Generator())
-        return pixels.permute(0, 3, 1, 2).to(self._device)
 
     def _count(self) -> tuple[float, int]:
         """The arithmetic of its convolutions and dense layers, and the width of its output."""

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.contestant import Clock
-from hpc_assets.study.settings import Folds
+from hpc_assets.study.folds import Folds
 from hpc_assets.survival.cox import fit_ridge_cox
 from hpc_assets.survival.evaluation import harrell_c
 from hpc_assets.survival.nested import Candidates, score_fold, score_held_out

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from benchmarks.bench import Bench, Row, describe
-from hpc_assets.study.settings import Folds, Survival
+from hpc_assets.study.folds import Folds
+from hpc_assets.study.settings import Survival
 from hpc_assets.survival.cox import alpha_grid
 from hpc_assets.survival.dealing import deal_folds, inner_folds
 

@@ -62,7 +62,7 @@ def reasons(stage: Stage, graph: Graph, plan: Plan) -> dict[Address, list[str]]:
         before, after = served.get(source), plan[by_name[source]].commit
         for table in graph.steps[by_name[source].asset].writes:
             if before and after and table.name in _INPUTS and stage.is_intact(before):
-                stored = (commit.tables[table.name] for commit in (before, after))
+                stored = (commit.table(table.name) for commit in (before, after))
                 if changes := row_changes(stage, table, *stored):
                     found += _words(by_name[source], Cause("rows", table.name, after=changes))
         return found or ["What they read has changed since they were computed"]

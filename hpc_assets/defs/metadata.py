@@ -73,7 +73,7 @@ def _plots(lake: Lake, graph: Graph, commit: Commit) -> Mapping[str, dg.Metadata
     # Another command may have moved the inputs on since.
     if not has_key_drawings(step.name) or snapshot.current(commit.address) != commit:
         return {}
-    written = {table: [commit.tables[table.name]] for table in step.writes}
+    written = {table: [commit.table(table.name)] for table in step.writes}
     parts = snapshot.inputs(commit.address) | written
     plots = {}
     for drawing in key_drawings(step.name, results_of(graph.study, lake, parts)):

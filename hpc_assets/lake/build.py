@@ -48,15 +48,15 @@ class Snapshot:
     def reads(self, address: Address) -> dict[str, dict[str, str]]:
         keys: dict[str, dict[str, str]] = defaultdict(dict)
         for table, commit in self._sources(address):
-            keys[str(commit.address)][table.name] = commit.tables[table.name].key
+            keys[str(commit.address)][table.name] = commit.key_of(table.name)
         for commit in self.upstream(address):
-            keys[str(commit.address)][NOTES] = str(commit.key_of(NOTES))
+            keys[str(commit.address)][NOTES] = commit.key_of(NOTES)
         return dict(keys)
 
     def inputs(self, address: Address) -> dict[Table, list[Stored]]:
         parts: dict[Table, list[Stored]] = defaultdict(list)
         for table, commit in self._sources(address):
-            parts[table].append(commit.tables[table.name])
+            parts[table].append(commit.table(table.name))
         return dict(parts)
 
     def upstream(self, address: Address) -> list[Commit]:

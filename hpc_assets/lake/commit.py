@@ -44,6 +44,9 @@ class Stored(BaseModel, frozen=True):
     """A withdrawal took rows from it, after models had been fitted on them."""
 
 
+NO_ROWS = Stored(key=digest({}), rows=0, files={})
+
+
 class Commit(BaseModel, frozen=True):
     address: Address
     key: str
@@ -66,10 +69,14 @@ class Commit(BaseModel, frozen=True):
         origin = {"committed_at": self.committed_at, "run_id": self.run_id}
         return self == other.model_copy(update=origin)
 
-    def key_of(self, name: str) -> str | None:
+    def table(self, name: str) -> Stored:
+        """A table that the step has gained since this commit was made is empty."""
+        return self.tables.get(name, NO_ROWS)
+
+    def key_of(self, name: str) -> str:
         if name == NOTES:
             return digest(self.model_dump(mode="json", include={"settings", "problems", "facts"}))
-        return self.tables[name].key if name in self.tables else None
+        return self.table(name).key
 
     def provides(self, keys: dict[str, str]) -> bool:
         return all(self.key_of(name) == key for name, key in keys.items())

@@ -34,7 +34,10 @@ def select_files(table: Table, paths: Sequence[Path | str]) -> str:
         return f"SELECT {nulls} WHERE error({quote(f'{gone} is gone. `hpc run` restores it.')})"
     # DuckDB takes every path for a pattern, and a folder named `a=b` for a column.
     files = ", ".join(quote(glob.escape(str(path))) for path in paths)
-    return f"SELECT * FROM read_parquet([{files}], hive_partitioning = false)"
+    scan = f"SELECT * FROM read_parquet([{files}], hive_partitioning = false"
+    if table.has_later_columns:
+        return f"SELECT {nulls} WHERE false UNION ALL BY NAME {scan}, union_by_name = true)"
+    return f"{scan})"
 
 
 def run_file(

@@ -51,7 +51,7 @@ class Redaction:
             commit = commits[name]
             reads = {
                 source: {
-                    table: str(done[source].key_of(table))
+                    table: done[source].key_of(table)
                     if source in done and commits[source].key_of(table) == read
                     else read
                     for table, read in keys.items()

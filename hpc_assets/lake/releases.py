@@ -79,7 +79,7 @@ def name_clustering(atlas_key: str, resolution: float) -> str:
 
 def model_keys(graph: "Graph", commits: Mapping[str, Commit]) -> dict[str, str]:
     return {
-        f"{address}/{table.name}": commit.tables[table.name].key
+        f"{address}/{table.name}": commit.key_of(table.name)
         for address, commit in commits.items()
         if (step := graph.steps.get(commit.address.asset))
         for table in step.models

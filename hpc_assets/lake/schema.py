@@ -26,6 +26,8 @@ class Column:
     sql_type: str
     description: str
     is_nullable: bool = False
+    is_later: bool = False
+    """The table was released without this column, so its older files read as null here."""
 
     @property
     def dtype(self) -> pl.DataType:
@@ -33,6 +35,10 @@ class Column:
 
     def or_null(self) -> "Column":
         return replace(self, is_nullable=True)
+
+    def later(self) -> "Column":
+        """This column, as an addition to a table that a released version has written."""
+        return replace(self, is_nullable=True, is_later=True)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,10 @@ class Table:
     @property
     def schema(self) -> pl.Schema:
         return pl.Schema({column.name: column.dtype for column in self.columns})
+
+    @property
+    def has_later_columns(self) -> bool:
+        return any(column.is_later for column in self.columns)
 
     def again(self, name: str, description: str) -> "Table":
         """The same columns, for the fit chain's counterpart of a table."""

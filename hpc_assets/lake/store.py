@@ -222,6 +222,8 @@ class Lake:
 
     def read(self, table: Table, parts: Iterable[Stored]) -> pl.DataFrame:
         paths = self.paths(parts)
+        if table.has_later_columns:
+            return pl.concat([table.empty(), *(read_files([p]) for p in paths)], how="diagonal")
         return read_files(paths) if paths else table.empty()
 
     def is_intact(self, commit: Commit) -> bool:

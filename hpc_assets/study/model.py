@@ -12,19 +12,11 @@ from hpc_assets.study.cohort import Cohort
 from hpc_assets.study.compute import Compute
 from hpc_assets.study.drift import Drift
 from hpc_assets.study.encoder import IMPORTED, TRAINED, Encoder
+from hpc_assets.study.folds import Folds
 from hpc_assets.study.paths import StudyPath, from_study_folder
 from hpc_assets.study.presets import PRESETS, PRETRAINED
 from hpc_assets.study.review import Review
-from hpc_assets.study.settings import (
-    Artefacts,
-    Atlas,
-    Biology,
-    Folds,
-    Maps,
-    Section,
-    Survival,
-    Tiling,
-)
+from hpc_assets.study.settings import Artefacts, Atlas, Biology, Maps, Section, Survival, Tiling
 from hpc_assets.study.subtyping import CohortPlan, CohortSubtyping, Subtyping, plan_cohort
 from hpc_assets.study.tables import TableSource
 from hpc_assets.study.watch import Watch

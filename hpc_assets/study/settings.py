@@ -49,13 +49,6 @@ class Tiling(Section):
     """The most that normalisation may stretch a channel."""
 
 
-class Folds(Section):
-    count: int = Field(5, ge=2, le=20)
-    """Number of patient folds."""
-    by: Literal["patient", "site"] = "patient"
-    """Hold out single patients, or whole sites."""
-
-
 class Artefacts(Section):
     enabled: bool = True
     """Drop artefact clusters before the HPCs are found."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.study.settings import Folds
+from hpc_assets.study.folds import Folds
 from hpc_assets.survival.folds import assign_folds
 from hpc_assets.survival.site_folds import assign_site_folds
 

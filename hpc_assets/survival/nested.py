@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.study.settings import Folds
+from hpc_assets.study.folds import Folds
 from hpc_assets.survival.cox import RidgeCox, fit_ridge_cox, standardise
 from hpc_assets.survival.dealing import inner_folds
 from hpc_assets.survival.efron import Floats

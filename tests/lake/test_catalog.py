@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 
 from hpc_assets.lake.catalog import publish
 from hpc_assets.lake.commit import Address
-from tests.lake.toy import build_and_publish, open_toy, run_toy
+from hpc_assets.lake.schema import Column
+from tests.lake.toy import TOTAL, build_and_publish, doubled, number, open_toy, run_toy, total
 
 
 def query(root, text):
@@ -126,3 +128,16 @@ def test_a_deleted_file_costs_only_its_own_table(tmp_path):
         query(tmp_path, "SELECT count(*) FROM doubled")
     run_toy(tmp_path, 1)
     assert sums(tmp_path) == (2, 4, 4)
+
+
+def test_an_older_commit_reads_as_null_in_a_later_column_and_as_empty_in_a_later_table(tmp_path):
+    run_toy(tmp_path, 1)
+    wider = replace(TOTAL, columns=(*TOTAL.columns, Column("half", "DOUBLE", "Half.").later()))
+    extra = TOTAL.again("extra", "A table that the step has gained.")
+    lake, graph = open_toy(tmp_path, steps=(number, doubled, replace(total, writes=(wider, extra))))
+    publish(lake, graph)
+    assert query(tmp_path, "SELECT n, half FROM total") == [(4, None)]
+    assert query(tmp_path, "FROM extra") == []
+    commit = lake.head(Address("total"))
+    assert lake.read(wider, [commit.table("total")]).rows() == [(4, None)]
+    assert lake.read(extra, [commit.table("extra")]).schema == extra.schema

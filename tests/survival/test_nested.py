@@ -6,7 +6,7 @@ from sksurv.metrics import concordance_index_censored
 from sksurv.util import Surv
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.study.settings import Folds
+from hpc_assets.study.folds import Folds
 from hpc_assets.survival.cox import alpha_grid
 from hpc_assets.survival.evaluation import harrell_c
 from hpc_assets.survival.nested import choose_and_fit, score_fold

@@ -113,7 +113,7 @@ class Export:
                 f"Release {self._release.name} lacks {address}, since its run ended before that. "
                 "Finish it with `hpc run`, or export another with --release."
             )
-        return commit.tables[table.name]
+        return commit.table(table.name)
 
     def _bytes(self, file: str) -> bytes:
         if not (path := self._lake.root / file).exists():

@@ -1,16 +1,28 @@
 """Cox's partial likelihood with Efron's ties, vectorised, and its maximisation."""
 
+from typing import Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
 from hpc_assets.survival.risk_sets import risk_sets
 
 Floats = NDArray[np.float64]
+Penalty = float | Floats
+"""A ridge penalty for all covariates alike, or one for each."""
 
 _NEWTON_STEPS = 100
 _HALVINGS = 30
 _TOLERANCE = 1e-9
 """On the fall in loss that a step promises. That step is still taken, so far less remains."""
+
+
+class Loss(Protocol):
+    """A function that Newton's method can minimise."""
+
+    def value(self, beta: Floats, penalty: Penalty) -> float: ...
+
+    def derivatives(self, beta: Floats, penalty: Penalty) -> tuple[Floats, Floats]: ...
 
 
 class EfronLoss:
@@ -24,14 +36,14 @@ class EfronLoss:
         # The l-th of d tied deaths sees l / d of their hazard still in the risk set.
         self._tied_share = (sets.deaths + 1 - sets.outliving) / (sets.at_risk - sets.outliving)
 
-    def value(self, beta: Floats, penalty: float) -> float:
+    def value(self, beta: Floats, penalty: Penalty) -> float:
         eta = self._log_hazards(beta)
         totals = self._risk_totals(np.exp(eta)[:, None])
         return float(
             np.log(totals).sum() - eta[self._sets.deaths].sum() + penalty * beta @ beta / 2
         )
 
-    def gradient(self, beta: Floats, penalty: float) -> Floats:
+    def gradient(self, beta: Floats, penalty: Penalty) -> Floats:
         """From each patient's expected deaths, which is far cheaper than the risk sets' means."""
         hazard = np.exp(self._log_hazards(beta))
         surplus = hazard * self._exposures(1 / self._risk_totals(hazard[:, None])[:, 0])
@@ -40,7 +52,7 @@ class EfronLoss:
         return gradient
 
     def derivatives(
-        self, beta: Floats, penalty: float, weights: Floats | None = None
+        self, beta: Floats, penalty: Penalty, weights: Floats | None = None
     ) -> tuple[Floats, Floats]:
         """The gradient and Hessian. `weights` scale each death's part, in `death_times` order."""
         weights = np.ones(len(self._dying)) if weights is None else weights
@@ -75,7 +87,7 @@ class EfronLoss:
         return np.cumsum(ending[:0:-1], dtype=np.float64)[::-1]
 
 
-def minimise(loss: EfronLoss, penalty: float, beta: Floats) -> Floats | None:
+def minimise(loss: Loss, penalty: Penalty, beta: Floats) -> Floats | None:
     """Newton's method from `beta`. None means that no minimum was found."""
     value = loss.value(beta, penalty)
     for _ in range(_NEWTON_STEPS):

@@ -29,6 +29,9 @@ from hpc_assets.progress import progress
 
 PAGE = "report/index.html"
 
+# These have a row for each sampled tile or edge, and the report shows only what sums them up.
+_TOO_LARGE = (atlas.ATLAS_TILES, atlas.ATLAS_EDGES)
+
 REPORT = Table(
     "report",
     f"The figures of the study report, which is `<lake>/{PAGE}`.",
@@ -48,11 +51,12 @@ REPORT = Table(
     group="report",
     writes=(REPORT,),
     reads=(
-        *(intake.COHORTS, intake.SLIDES, tiles.SLIDE_TILING, flow.PATIENT_FLOW),
+        *(intake.COHORTS, intake.SLIDES, tiles.SLIDE_TILING, *flow.patient_flow.writes),
         *(training_set.TRAINING_SET, folds.FOLDS, ENCODER, omics.EXPRESSION),
         *(artefacts.ARTEFACTS, artefacts.ARTEFACT_GALLERY, artefact_filter.SLIDE_ARTEFACTS),
-        *(atlas.ATLAS, resolution.RESOLUTION_SCORES, resolution.RESOLUTION_KNEES),
-        *(cox.MODEL_SELECTION, cox.CHOSEN_MODEL, cox.COX_MODEL, nested.NESTED_CHOICES),
+        *(table for table in atlas.atlas.writes if table not in _TOO_LARGE),
+        *(*resolution.resolution_scores.writes, *cox.model_selection.writes),
+        *(cox.COX_MODEL, nested.NESTED_CHOICES),
         *(further_models.BASELINE_MODELS, further_models.BASELINE_TERMS, further_models.ARM_MODELS),
         *(maps.UMAP, maps.PAGA, maps.SUPER_CLUSTERS, gallery.HPC_GALLERY),
         *(robustness.HPC_STABILITY, robustness.HPC_OWNERSHIP),
@@ -60,7 +64,7 @@ REPORT = Table(
         *(*evaluation.evaluation.writes, *horizons.time_auc.writes, *horizons.calibration.writes),
         *(*risk_groups.kaplan_meier.writes, *risk_groups.hazard_ratios.writes),
         *(interactions.ARM_INTERACTIONS, explanation.SHAP_VALUES, explanation.HPC_IMPORTANCE),
-        *(biology.IMMUNE_CORRELATIONS, biology.GSEA_RESULTS),
+        *(*biology.immune_correlations.writes, *biology.gsea_results.writes),
         *REPORTED,
         *reviews.REPORTED,
     ),

@@ -15,7 +15,7 @@ from hpc_assets.report.results import Drawing, Notes, Rendered, Results
 from hpc_assets.slides.stain import Pixels
 from hpc_assets.study.model import Study
 
-LOOK_VERSION = 3
+LOOK_VERSION = 4
 """Raise this when the same tables come to give other figures, or another report."""
 
 

@@ -38,6 +38,8 @@ class Results:
     notes: Sequence[Notes] = ()
     labels: Mapping[int, str] = field(default_factory=dict)
     """Of the described HPCs. Empty until `with_labels`, since few steps read the reviews."""
+    marks: Mapping[int, str] = field(default_factory=dict)
+    """The signs that follow the number of an unstable or owned HPC. Empty until `with_marks`."""
 
     def with_labels(self) -> "Results":
         return replace(self, labels=dict(self.reviewed("hpc_labels")["hpc", "label"].rows()))

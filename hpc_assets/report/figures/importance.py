@@ -11,7 +11,8 @@ import polars as pl
 
 from hpc_assets.report.figures.colours import BAND, DIRECTIONS, GREY, MUTED
 from hpc_assets.report.figures.fonts import SMALL, width_of
-from hpc_assets.report.figures.listing import by_model, drawing, hpc_name, model_name
+from hpc_assets.report.figures.labels import explain_marks, marked_name
+from hpc_assets.report.figures.listing import by_model, drawing, model_name
 from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.figures.scales import colour_bar
 from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Floats, Heading, Sheet, dot
@@ -47,7 +48,7 @@ def shap_drawings(results: Results) -> Iterator[Drawing]:
         dots = values.sort("hpc", "patient_id").select("hpc", "clr", "shap")
         yield drawing(
             results,
-            partial(draw_shap, dots, top, results.labels),
+            partial(draw_shap, dots, top, results.labels, results.marks),
             name=f"shap_{cohort}_{model}",
             title=f"HPCs behind the risk score in {place}: {model_name(model)}",
             subtitle=f"The top {counted(len(top), 'HPC')} by mean absolute SHAP value; {patients}",
@@ -59,11 +60,17 @@ def shap_drawings(results: Results) -> Iterator[Drawing]:
 
 
 def draw_shap(
-    values: pl.DataFrame, top: pl.DataFrame, labels: Mapping[int, str], *, heading: Heading
+    values: pl.DataFrame,
+    top: pl.DataFrame,
+    labels: Mapping[int, str],
+    marks: Mapping[int, str],
+    *,
+    heading: Heading,
 ) -> Figure:
     from matplotlib.colors import LinearSegmentedColormap
 
-    sheet, names = Sheet(heading), [hpc_name(hpc, labels, _WIDEST_NAME) for hpc in top["hpc"]]
+    sheet = Sheet(heading)
+    names = [marked_name(hpc, labels, marks, _WIDEST_NAME) for hpc in top["hpc"]]
     left = max(LEFT + max(map(width_of, names)) + 0.15, _SWARM_LEFT)
     # Not red and blue, which mean adverse and favourable in the bars.
     shades = LinearSegmentedColormap.from_list("clr", ["#e8b923", "#21918c", "#440154"])
@@ -95,6 +102,7 @@ def draw_shap(
         if at % 2:
             sheet.box(LEFT, row - _ROW / 2, RIGHT - LEFT, _ROW, BAND)
     sheet.y += height + BELOW_AXES
+    explain_marks(sheet, marks, top["hpc"])
     return sheet.finish()
 
 

@@ -81,7 +81,7 @@ _IN_UI: dict[str, _Lister] = _IN_REPORT | {
 def all_drawings(results: Results) -> list[tuple[str, Drawing]]:
     """The report's figures in order, each with the name of its asset."""
     taken: set[str] = set()
-    results = results.with_labels()
+    results = robustness.with_marks(results.with_labels())
     return [
         (asset, _uniquely_named(drawing, taken))
         for asset, drawings in _IN_REPORT.items()

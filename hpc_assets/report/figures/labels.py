@@ -1,18 +1,47 @@
-"""Labels that do not cover one another."""
+"""Labels that do not cover one another, and the marks on HPCs that need caution."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import ceil
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpc_assets.report.figures.colours import GREY, INK
-from hpc_assets.report.figures.fonts import SMALL, shortened, width_of
-from hpc_assets.report.figures.sheet import Floats, Sheet
+from hpc_assets.report.figures.colours import GREY, INK, MUTED
+from hpc_assets.report.figures.fonts import NORMAL, SMALL, shortened, width_of
+from hpc_assets.report.figures.sheet import LEFT, RIGHT, Floats, Sheet
 
 _LINE = 0.105
 """Inches that a line of the smallest digits needs."""
 _LEAST_PITCH, _LONGEST_NAME = 0.125, 1.9
+
+UNSTABLE, SITE_OWNED, PATIENT_OWNED = "\N{DAGGER}", "\N{DOUBLE DAGGER}", "\N{SECTION SIGN}"
+MARK_MEANINGS = {
+    UNSTABLE: "unstable: not found again when some patients are left out",
+    SITE_OWNED: "mostly from one site",
+    PATIENT_OWNED: "mostly from one patient",
+}
+
+
+def marked_name(
+    hpc: int, labels: Mapping[int, str], marks: Mapping[int, str], room: float, size: float = NORMAL
+) -> str:
+    """An HPC's number and marks, with as much of its label as fits in `room` inches."""
+    name = f"HPC {hpc}{marks.get(hpc, '')}"
+    return shortened(f"{name}: {labels[hpc]}" if hpc in labels else name, room, size, at_end=True)
+
+
+def marks_in_use(marks: Mapping[int, str], hpcs: Iterable[int]) -> dict[str, str]:
+    """The meaning of each mark that any of these HPCs has."""
+    used = {mark for hpc in hpcs for mark in marks.get(hpc, "")}
+    return {mark: meaning for mark, meaning in MARK_MEANINGS.items() if mark in used}
+
+
+def explain_marks(sheet: Sheet, marks: Mapping[int, str], hpcs: Iterable[int]) -> None:
+    """Write the legend of these HPCs' marks at `sheet.y`. Without marks, it takes no room."""
+    if used := marks_in_use(marks, hpcs):
+        legend = "; ".join(f"{mark} {meaning}" for mark, meaning in used.items())
+        sheet.text(LEFT, sheet.y + 0.1, f"{legend}.", colour=MUTED, room=RIGHT - LEFT)
+        sheet.y += 0.22
 
 
 def free_places(
@@ -65,22 +94,25 @@ def number_columns(
     above: bool = False,
     title: str = "",
     names: Mapping[int, str] | None = None,
+    marks: Mapping[int, str] | None = None,
 ) -> None:
     """Numbers equal columns at `sheet.y`, turned and then staggered as they narrow.
 
-    Their `names` hang below, if the columns are wide enough.
+    Their `names` hang below, if the columns are wide enough. Their `marks` follow the numbers,
+    and `explain_marks` gives the legend.
     """
-    pitch, longest = width / len(numbers), width_of(str(max(numbers)), SMALL)
+    texts = [f"{number}{(marks or {}).get(number, '')}" for number in numbers]
+    pitch, longest = width / len(numbers), max(width_of(text, SMALL) for text in texts)
     upright = pitch < longest + 0.03
     tiers = ceil(_LINE * 0.9 / pitch) if upright else 1
     step = (longest if upright else _LINE) + 0.05
     edge, outwards = (sheet.y + tiers * step + 0.03, -1) if above else (sheet.y, 1)
     stems = []
-    for at, number in enumerate(numbers):
+    for at, text in enumerate(texts):
         x, reach = left + (at + 0.5) * pitch, at % tiers * step + 0.03
         stems.append([(x, edge), (x, edge + outwards * reach)])
         y = edge + outwards * (reach + step / 2)
-        sheet.text(x, y, str(number), size=SMALL - 0.5 * upright, ha="center", upright=upright)
+        sheet.text(x, y, text, size=SMALL - 0.5 * upright, ha="center", upright=upright)
     sheet.lines(stems, GREY, 0.5)
     sheet.y += tiers * step + 0.03
     if names and pitch >= _LEAST_PITCH:

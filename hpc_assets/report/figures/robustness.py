@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,13 @@ import polars as pl
 
 from hpc_assets.report.figures.colours import BLUE, FAINT, GREY, RED
 from hpc_assets.report.figures.fonts import SMALL, shortened
-from hpc_assets.report.figures.labels import label_points, number_columns
+from hpc_assets.report.figures.labels import (
+    PATIENT_OWNED,
+    SITE_OWNED,
+    UNSTABLE,
+    label_points,
+    number_columns,
+)
 from hpc_assets.report.figures.listing import drawing
 from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.figures.sheet import RIGHT, Heading, Sheet, Style, dashed, dot
@@ -25,6 +32,22 @@ STABLE_ABOVE = 0.5
 """The limit of the check `hpcs_are_stable`."""
 
 _MOST_NAMED_SOURCES = 12
+
+
+def with_marks(results: Results) -> Results:
+    """The same results, with the `marks` of the unstable HPCs and of those that a source owns."""
+    means = results.read("hpc_stability").group_by("hpc").agg(pl.mean("jaccard"))
+    owned = results.read("hpc_ownership").filter("is_owned")
+    hpcs_by_mark = {
+        UNSTABLE: set(means.filter(pl.col("jaccard") <= STABLE_ABOVE)["hpc"]),
+        SITE_OWNED: set(owned.filter(source_kind="site")["hpc"]),
+        PATIENT_OWNED: set(owned.filter(source_kind="patient")["hpc"]),
+    }
+    marks = {
+        hpc: "".join(mark for mark, hpcs in hpcs_by_mark.items() if hpc in hpcs)
+        for hpc in sorted(set().union(*hpcs_by_mark.values()))
+    }
+    return replace(results, marks=marks)
 
 
 def stability_drawings(results: Results) -> Iterator[Drawing]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hpc_assets.report.figures.colours import hpc_colour
-from hpc_assets.report.figures.robustness import STABLE_ABOVE
+from hpc_assets.report.figures.labels import MARK_MEANINGS, marks_in_use
+from hpc_assets.report.figures.robustness import STABLE_ABOVE, with_marks
 from hpc_assets.report.figures.subtypes.index import DRAWINGS as SUBTYPE_DRAWINGS
 from hpc_assets.report.page import formats, images, mosaics
 from hpc_assets.report.page.absences import absences
@@ -47,30 +48,37 @@ class _Figure(NamedTuple):
 
 def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]) -> str:
     """`pictures` has each figure's asset, drawing and PNG, in the order of their numbers."""
-    template, results = _environment().get_template("report.html"), results.with_labels()
-    return template.render(
-        study=results.study,
-        rows=lambda table: results.read(table).to_dicts(),
-        mosaic=partial(mosaics.mosaic, results.tiles),
-        figures=_by_place(pictures),
-        used=values_used(results),
-        flow=study_flow(results),
-        artefacts=artefact_pass(results),
-        drift=drift_checks(results),
-        survival=survival_tables(results),
-        immune=immune_runs(results),
-        gsea=gsea_runs(results),
-        subtype_models=subtype_models(results),
-        subtype_accuracy=subtype_accuracy(results),
-        subtype_association=subtype_association(results),
-        subtype_picture=subtype_picture(results),
-        cards=hpc_cards(results),
-        labels=results.labels,
-        super_clusters=super_clusters(results),
-        review=hpc_review(results),
-        checks=checks(results),
-        absent=absences(results),
-        stable_above=STABLE_ABOVE,
+    results = with_marks(results.with_labels())
+    return (
+        _environment()
+        .get_template("report.html")
+        .render(
+            study=results.study,
+            rows=lambda table: results.read(table).to_dicts(),
+            mosaic=partial(mosaics.mosaic, results.tiles),
+            figures=_by_place(pictures),
+            used=values_used(results),
+            flow=study_flow(results),
+            artefacts=artefact_pass(results),
+            drift=drift_checks(results),
+            survival=survival_tables(results),
+            immune=immune_runs(results),
+            gsea=gsea_runs(results),
+            subtype_models=subtype_models(results),
+            subtype_accuracy=subtype_accuracy(results),
+            subtype_association=subtype_association(results),
+            subtype_picture=subtype_picture(results),
+            cards=hpc_cards(results),
+            labels=results.labels,
+            marks=results.marks,
+            mark_meanings=MARK_MEANINGS,
+            marks_in_use=partial(marks_in_use, results.marks),
+            super_clusters=super_clusters(results),
+            review=hpc_review(results),
+            checks=checks(results),
+            absent=absences(results),
+            stable_above=STABLE_ABOVE,
+        )
     )
 
 

@@ -21,7 +21,7 @@ def refuse_protected(out: Path, study: Study) -> None:
         places = (path, *path.parents)
         if lake := next((place for place in places if (place / "lake.json").exists()), None):
             raise StudyError(f"{out} is in the lake {lake}. Name a place outside it.")
-        for key, source in _paths(study):
+        for key, source in (*_paths(study), *_paths(study.folds_file, "folds.file")):
             if _is_same(path, source):
                 raise StudyError(
                     f"{out} is the study's `{key}`, and is left as it is. Name another."

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 import polars as pl
 
 from hpc_assets.errors import NotEstimableError, Problem, StudyError
+from hpc_assets.inputs.folds import read_folds, unlisted_patients
 from hpc_assets.lake.graph import Graph
+from hpc_assets.lake.withdrawals import Register
+from hpc_assets.pipeline.inputs.folds import FILE_CHECK
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.models.cox import FEW_EVENTS
 from hpc_assets.preflight.findings import Findings
 from hpc_assets.study.model import Study
-from hpc_assets.survival.dealing import deal_folds
+from hpc_assets.survival.dealing import deal_folds, require_whole_sites
 from hpc_assets.survival.inference import LEAST_EVENTS
 
 
@@ -71,12 +74,20 @@ def _of_evaluation(study: Study, name: str, patients: pl.DataFrame) -> Iterator[
         yield Problem(name, message)
 
 
-def refuse_unfilled_folds(study: Study, found: Findings) -> None:
-    """A run would find this only after it has pinned the patients."""
-    name = study.discovery
-    if study.folds.by == "site" and found.has(OUTCOMES, name):
+def try_folds(study: Study, register: Register, found: Findings, is_pinned: bool) -> None:
+    """A run would find these faults only after it has pinned the patients."""
+    name, source, listed = study.discovery, study.folds.file, {}
+    if not found.has(OUTCOMES, name) or (patients := with_slides(study, name, found)).is_empty():
+        return
+    if source:
+        ids = patients["patient_id"].to_list()
+        given = read_folds(source, study.folds.count, ids)
+        listed = dict(given.rows["patient_id", "fold"].rows())
+        problems = {FILE_CHECK: [*given.problems, *unlisted_patients(source, ids, listed)]}
+        found.report(FILE_CHECK, register.scrubbed(name, problems)[FILE_CHECK])
+    if study.folds.by == "site" and not is_pinned:
         try:
-            if (patients := with_slides(study, name, found)).height:
-                deal_folds(patients, study.folds, study.seed, {})
+            require_whole_sites(patients, listed)
+            deal_folds(patients, study.folds, study.seed, listed)
         except NotEstimableError as error:
             raise StudyError(f"Cohort '{name}': {error}") from error

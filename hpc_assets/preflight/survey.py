@@ -7,13 +7,14 @@ from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.rehearsal import rehearse
 from hpc_assets.lake.store import Lake
+from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.pipeline.bundle.lacking import unmet_subtyping
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.omics import SUBTYPE_LABELS
 from hpc_assets.pipeline.inputs.pins import DRIFT
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.subtypes.outlines import OUTLINES
-from hpc_assets.preflight.events import event_problems, refuse_unfilled_folds
+from hpc_assets.preflight.events import event_problems, try_folds
 from hpc_assets.preflight.findings import Findings
 from hpc_assets.preflight.oddities import odd_pixel_sizes, patients_in_two_cohorts
 from hpc_assets.preflight.salvage import salvage
@@ -50,9 +51,9 @@ def survey(lake: Lake, graph: Graph) -> Findings:
         found.errors.append(
             f"No slide of '{study.discovery}' can be used. Mend the problems above."
         )
-    elif not is_pinned:
+    else:
         with found.going_on():
-            refuse_unfilled_folds(study, found)
+            try_folds(study, read_register(lake), found, is_pinned)
     return found
 
 

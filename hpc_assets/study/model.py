@@ -64,6 +64,10 @@ class Study(Section):
     compute: Compute = Compute()
     _bundle: Bundle | None = None
     _release_cohorts: tuple[str, ...] = ()
+    _folds_file: TableSource | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        self._folds_file = self.folds.file
 
     @model_validator(mode="before")
     @classmethod
@@ -171,6 +175,11 @@ class Study(Section):
         """The discovery cohort has no slides or, under a bundle, none has."""
         names = self.cohorts.keys() if self.discovery == BUNDLED else [self.discovery]
         return all(self.cohorts[name].features for name in names)
+
+    @property
+    def folds_file(self) -> TableSource | None:
+        """`folds.file` as study.yaml gives it. A held release replaces `folds`, and has no path."""
+        return self.folds.file or self._folds_file
 
     @property
     def fold_names(self) -> list[str]:

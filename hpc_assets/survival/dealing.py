@@ -28,6 +28,17 @@ def deal_folds(
     return assign_site_folds(patients, settings.count, seed, kept)
 
 
+def require_whole_sites(patients: pl.DataFrame, given: Mapping[str, str]) -> None:
+    """Folds that are given for some of the patients must hold out whole sites."""
+    fold = pl.col("patient_id").replace_strict(given, default=None, return_dtype=pl.String)
+    by_site = patients.drop_nulls("site").group_by("site").agg(n=fold.drop_nulls().n_unique())
+    if split := by_site.filter(pl.col("n") > 1)["site"].sort().to_list():
+        raise NotEstimableError(
+            f"folds.by is site, but folds.file puts the patients of {len(split):,} sites in more "
+            f"than one fold, such as those of '{split[0]}'. Remove folds.by, or correct the file."
+        )
+
+
 def inner_folds(patients: pl.DataFrame, settings: Folds, seed: int) -> pl.Series:
     """Fresh folds for an outer fold's training patients, who may have fewer sites than folds."""
     if settings.by == "site":

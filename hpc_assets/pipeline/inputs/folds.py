@@ -1,14 +1,18 @@
 """The pinned patients' cross-validation folds."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from hpc_assets.errors import NotEstimableError, StudyError
+from hpc_assets.inputs.folds import read_folds, unlisted_patients
+from hpc_assets.lake.files import digest
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.inputs.pins import REFIT
+from hpc_assets.pipeline.inputs.pins import PIN_CHECK, REFIT, pin
 from hpc_assets.pipeline.inputs.training_set import TRAINING_OUTCOMES, TRAINING_PATIENTS, follow_up
-from hpc_assets.survival.dealing import deal_folds
+from hpc_assets.survival.dealing import deal_folds, require_whole_sites
 
 FOLDS = Table(
     "folds",
@@ -17,22 +21,38 @@ FOLDS = Table(
     key=("patient_id",),
 )
 FORMER_FOLDS = FOLDS.again("former_folds", "Patients no longer pinned, in case they return.")
+LISTED_FOLDS = Table(
+    "listed_folds",
+    "The pinned patients whom `folds.file` lists, with their folds as pinned.",
+    (*FOLDS.columns, Column("label", "VARCHAR", "The file's name for the fold, in lower case.")),
+    key=("patient_id",),
+)
+FILE_CHECK = "folds_file_matches"
 
 
 @Step(
     group="fit",
-    writes=(FOLDS, FORMER_FOLDS),
+    writes=(FOLDS, FORMER_FOLDS, LISTED_FOLDS),
     reads=(TRAINING_PATIENTS, TRAINING_OUTCOMES),
     settings=("folds.count", "folds.by", "seed", "discovery", "survival.endpoint"),
+    checks=PIN_CHECK | {FILE_CHECK: "`folds.file` lists every pinned patient, and no one else."},
     always_runs=True,
 )
 def folds(work: Work) -> None:
-    """Patient folds, balanced on stage, event and time. A patient keeps theirs across refits."""
+    """Patient folds, balanced on stage, event and time. A patient keeps theirs across refits.
+
+    Those whom `folds.file` lists take their fold from it. It is pinned until a refit.
+    """
     outcomes = follow_up(work, TRAINING_OUTCOMES)
     patients = work.read(TRAINING_PATIENTS).join(outcomes, on=["cohort", "patient_id"], how="left")
+    listed = _pin_file(work, patients["patient_id"].to_list())
     kept = _kept_folds(work, has_outcomes=not outcomes.is_empty())
     try:
-        dealt = deal_folds(patients, work.study.folds, work.study.seed, kept)
+        if listed and work.study.folds.by == "site":
+            require_whole_sites(patients, listed)
+            # An unlisted patient follows their site, wherever the file has put it since.
+            kept = {}
+        dealt = deal_folds(patients, work.study.folds, work.study.seed, kept | listed)
     except NotEstimableError as error:
         raise StudyError(
             f"Cohort '{work.cohort}': {error} {REFIT} if you change a table."
@@ -48,9 +68,32 @@ def without_held_out(work: Work, frame: pl.DataFrame) -> pl.DataFrame:
     return frame.join(work.read(FOLDS).filter(fold=work.fold), on="patient_id", how="anti")
 
 
+def _pin_file(work: Work, patients: list[str]) -> dict[str, str]:
+    """Naming another file, sheet or column is a change of settings, and so needs no refit."""
+    source, count = work.study.folds_file, work.study.folds.count
+    if source is None:
+        work.write(LISTED_FOLDS, LISTED_FOLDS.empty())
+        return {}
+    # The folder is left out, since it changes when a study moves.
+    options = source.model_dump(mode="json", include={"sheet", "columns", "where"})
+    work.facts["file"] = digest(source.path.name, options, count)
+    now = read_folds(source, count, patients)
+    pin(work if _has_same_file(work) else replace(work, previous=None), LISTED_FOLDS, now.rows)
+    pinned = work.lake.read(LISTED_FOLDS, [work.tables[LISTED_FOLDS.name]])
+    listed = dict(pinned["patient_id", "fold"].rows())
+    work.facts["unlisted_patients"] = len(set(patients) - listed.keys())
+    work.report(FILE_CHECK, *now.problems, *unlisted_patients(source, patients, listed))
+    return listed
+
+
+def _has_same_file(work: Work) -> bool:
+    """Also true if neither the last run nor this one has a file."""
+    return work.previous is not None and work.previous.facts.get("file") == work.facts.get("file")
+
+
 def _kept_folds(work: Work, has_outcomes: bool) -> dict[str, str]:
     last, study = work.previous, work.study
-    if last is None or not work.lake.is_intact(last):
+    if last is None or not work.lake.is_intact(last) or not _has_same_file(work):
         return {}
     was = (last.settings["folds.count"], last.settings["seed"], last.settings["discovery"])
     if was != (study.folds.count, study.seed, study.discovery):
@@ -60,4 +103,4 @@ def _kept_folds(work: Work, has_outcomes: bool) -> dict[str, str]:
     # Folds dealt without outcomes are not balanced on them, and no Cox model rests on them.
     if has_outcomes and not last.facts["is_balanced"]:
         return {}
-    return dict(work.lake.read(FOLDS, last.tables.values()).rows())
+    return dict(work.lake.read(FOLDS, [last.table(t.name) for t in (FOLDS, FORMER_FOLDS)]).rows())

@@ -30,7 +30,8 @@ def files_holding(study: Study, evidence: Evidence, subject: Subject) -> list[Pa
         own = {person(id_) for of, id_ in subject.patients if of == name}
         ids = own | {person(id_) for _, id_ in subject.patients} - spared
         slides = {id_ for of, id_ in subject.slides if of == name}
-        for kind, source in cohort.tables.items():
+        folds = {"folds": study.folds_file} if study.folds_file and name == study.discovery else {}
+        for kind, source in (cohort.tables | folds).items():
             cells = set(_cells(source, kind in _MATRICES))
             if any(person(cell) in ids or slide_id_in(cell) in slides for cell in cells):
                 found.append(source.path)

@@ -10,14 +10,41 @@ _MOST_LISTED = 25
 
 
 def ranked_correlations(results: Results) -> pl.DataFrame:
+    """The immune correlations that describe the HPCs, from one cohort, with the lowest q first."""
+    return _of_one_cohort(results, _correlations(results))
+
+
+def ranked_gene_sets(results: Results) -> pl.DataFrame:
+    """The gene sets that describe the HPCs, from one cohort, with the lowest `q_patient` first.
+
+    Each row names its `cohort`, and gives the number of patients as `n`.
+    """
+    return _of_one_cohort(results, _gene_sets(results))
+
+
+def _of_one_cohort(results: Results, rows: pl.DataFrame) -> pl.DataFrame:
+    """Keep the discovery cohort's rows or, if it has none, those of the cohort with most patients.
+
+    The choice ignores the q values, so that a small cohort's chance findings cannot win it.
+    """
+    order = (pl.col("cohort") != results.study.discovery, -pl.col("n").fill_null(0), "cohort")
+    return rows.filter(pl.col("cohort") == pl.col("cohort").sort_by(order).first())
+
+
+def _correlations(results: Results) -> pl.DataFrame:
     known = results.read("immune_correlations").drop_nulls("rho")
     return known.sort("q", -pl.col("rho").abs(), "cohort", "hpc", "feature", nulls_last=True)
 
 
-def ranked_gene_sets(results: Results) -> pl.DataFrame:
-    """By the q from permuting patients, since permuting genes overcalls."""
+def _gene_sets(results: Results) -> pl.DataFrame:
+    """Sort by the q from permuting patients, since permuting genes overcalls."""
     found = results.read("gsea_results").drop("leading_edge")
-    return found.sort(
+    patients = {
+        cohort: fact(results, "gsea_results", "patients", cohort)
+        for cohort in found["cohort"].unique()
+    }
+    n = pl.col("cohort").replace_strict(patients, default=None, return_dtype=pl.Int32)
+    return found.with_columns(n=n).sort(
         "q_patient", -pl.col("nes").abs(), "cohort", "hpc", "gene_set", nulls_last=True
     )
 
@@ -33,7 +60,7 @@ def immune_runs(results: Results) -> dict[str, Row]:
             "marked": (part["q"] < limit).sum(),
             "strongest": part.head(_MOST_LISTED).to_dicts(),
         }
-        for cohort, part in _cohorts(results, ranked_correlations(results)).items()
+        for cohort, part in _cohorts(results, _correlations(results)).items()
     }
 
 
@@ -50,7 +77,7 @@ def gsea_runs(results: Results) -> dict[str, Row]:
             "marked_by_patient": (part["q_patient"] < limit).sum(),
             "strongest": part.head(_MOST_LISTED).to_dicts(),
         }
-        for cohort, part in _cohorts(results, ranked_gene_sets(results)).items()
+        for cohort, part in _cohorts(results, _gene_sets(results)).items()
     }
 
 

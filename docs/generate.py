@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic_core import to_jsonable_python
 
 from hpc_assets.cli.query import ready_queries
+from hpc_assets.lake.final_views import FINAL_VIEWS
 from hpc_assets.lake.records import RECORD_TABLES
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.views import is_in_final
@@ -29,8 +30,12 @@ A table with a `fold` or a `resolution` holds each patient or tile many times, a
 nothing across folds or resolutions. **Start from schema `final`**, which holds those tables again,
 cut to fold `all` and the chosen resolution.
 
+To compare scores with outcomes, use `final.per_patient` or the query `patient_risk`. They give a
+training patient's nested score. In `risk_scores`, a row with `is_training` comes from a model that
+was fitted on that patient's outcome, and such scores separate outcomes even on pure noise.
+
 ```sh
-hpc sql "SELECT risk_group, count(*) FROM final.risk_scores WHERE model = 'hpc' GROUP BY ALL"
+hpc sql "SELECT cohort, risk_group, count(*) FROM final.per_patient GROUP BY ALL ORDER BY ALL"
 hpc sql why_high_risk --set patient=SYN-T001
 hpc sql patient_risk --format csv > risk.csv
 ```
@@ -63,6 +68,9 @@ _GROUPS = {
 def tables_page() -> Iterator[str]:
     yield from (_TABLES_INTRODUCTION, "## Ready queries\n", "| `hpc sql` | Gives |\n| --- | --- |")
     yield from (f"| `{name}` | {query.summary} |" for name, query in ready_queries().items())
+    yield "\n## Views that join several tables"
+    for view in FINAL_VIEWS:
+        yield from _table(view.table.again(view.name, view.table.description), "")
     for group, title in _GROUPS.items():
         yield f"\n## {title}"
         for step in (step for step in STEPS if step.group == group):

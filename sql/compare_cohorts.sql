@@ -12,8 +12,10 @@ SELECT
     other.fraction AS mean_fraction,
     discovery.fraction AS discovery_fraction,
     (other.clr - discovery.clr) / nullif(sqrt((other.variance + discovery.variance) / 2), 0) AS shift_sd,
+    caution,
     label
 FROM means other JOIN means discovery USING (hpc)
+LEFT JOIN final.hpc_cautions USING (hpc)
 LEFT JOIN (SELECT hpc, label FROM final.hpc_labels) USING (hpc)
 WHERE discovery.is_discovery AND NOT other.is_discovery
 ORDER BY other.cohort, abs(shift_sd) DESC, hpc

@@ -6,8 +6,9 @@ WITH terms AS (
 )
 SELECT
     cohort, patient_id, model, resolution, hpc, n_tiles, fraction, clr, mean, sd, beta,
-    beta * (clr - mean) / sd AS contribution, label
+    beta * (clr - mean) / sd AS contribution, caution, label
 FROM final.hpc_compositions JOIN terms USING (hpc)
+LEFT JOIN final.hpc_cautions USING (hpc)
 LEFT JOIN (SELECT hpc, label FROM final.hpc_labels) USING (hpc)
 WHERE lower(patient_id) = lower($patient) AND coalesce(fitted_on, cohort) = cohort
 ORDER BY cohort, patient_id, model != 'hpc', model, contribution DESC, hpc

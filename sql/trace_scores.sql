@@ -1,10 +1,21 @@
 -- A patient's score under each model, with its threshold and flags. Takes `--set patient=ID`.
+WITH fitted AS (
+    SELECT t.cohort AS fitted_on, model, high_risk_above, coalesce(is_discovery, true) AS is_shared
+    FROM final.risk_thresholds t LEFT JOIN cohorts USING (cohort)
+),
+scores AS (
+    SELECT s.*, fitted_on, high_risk_above, if(is_shared, p.trained_as, patient_id) AS trained_as
+    FROM final.risk_scores s
+    LEFT JOIN final.per_patient p USING (cohort, patient_id)
+    -- An arm model scores only its own cohort, and several cohorts may have one of the same name.
+    LEFT JOIN fitted f ON f.model = s.model AND (fitted_on = s.cohort OR s.model NOT LIKE 'hpc:%')
+    WHERE lower(patient_id) = lower($patient)
+)
 SELECT
-    s.cohort, patient_id, s.model, log_hazard, high_risk_above, risk_group, is_training, release,
+    s.cohort, s.patient_id, s.model, s.log_hazard, high_risk_above, s.risk_group, is_training,
+    n.log_hazard AS nested_log_hazard, n.risk_group AS nested_risk_group, held_out_fold, release,
     is_unusual, drift, batch_shift
-FROM final.risk_scores s
-LEFT JOIN final.risk_thresholds t
-    -- Only these two models score cohorts other than their own.
-    ON t.model = s.model AND (t.cohort = s.cohort OR s.model IN ('hpc', 'clinical'))
-WHERE lower(patient_id) = lower($patient)
-ORDER BY s.cohort, patient_id, s.model != 'hpc', s.model
+FROM scores s
+LEFT JOIN nested_scores n
+    ON is_training AND (n.cohort, n.model, n.patient_id) = (fitted_on, s.model, trained_as)
+ORDER BY s.cohort, s.patient_id, s.model != 'hpc', s.model

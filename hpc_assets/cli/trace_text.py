@@ -12,6 +12,12 @@ from hpc_assets.study.subtyping import CohortPlan
 
 Row = dict[str, Any]
 
+_CAUTIONS = (
+    "An HPC with a caution may not be a kind of tissue. An unstable one is not found again when "
+    "some patients are left out. One that comes mostly from one site or one patient may show a "
+    "stain or a scanner."
+)
+
 
 def print_patient(trace: Row, assets: Sequence[str]) -> None:
     """`assets` are in running order."""
@@ -33,10 +39,9 @@ def print_patient(trace: Row, assets: Sequence[str]) -> None:
 
 
 def _table(title: str, rows: Iterable[Row], *names: str) -> None:
-    """Where any row is of a described HPC, the labels come last."""
+    """The HPCs' cautions and labels come last, where any row has one."""
     rows = list(rows)
-    if any(row.get("label") for row in rows):
-        names = (*names, "label")
+    names += tuple(name for name in ("caution", "label") if any(row.get(name) for row in rows))
     if cells := [[row[name] for name in names] for row in rows]:
         print(f"\n{title}")
         write_table(names, cells)
@@ -53,6 +58,25 @@ def _print_scores(scores: list[Row]) -> None:
             print("No slide of theirs is flagged as unlike the training slides.")
         if score["batch_shift"]:
             print(f"Warning: a slide of theirs came in a batch shifted in {score['batch_shift']}.")
+    _print_nested([score for score in scores if score["is_training"]])
+
+
+def _print_nested(fitted: list[Row]) -> None:
+    if not fitted:
+        return
+    nested = [score for score in fitted if score["nested_log_hazard"] is not None]
+    text = (
+        "Where is_training is true, the model was fitted on this patient's outcome, so do not "
+        "compare that score with the outcome."
+    )
+    if without := [score["model"] for score in fitted if score not in nested]:
+        text += (
+            f" They have no nested score to use in its place under {', '.join(without)}. If "
+            "`hpc run` has finished, `hpc sql problems` says why."
+        )
+    print(wrapped(text))
+    title = "Nested scores, from models fitted without their fold. Compare these with the outcome"
+    _table(title, nested, "model", "nested_log_hazard", "nested_risk_group", "held_out_fold")
 
 
 def _print_subtype(classes: list[Row]) -> None:
@@ -73,6 +97,8 @@ def _print_hpcs(terms: list[Row]) -> None:
             title, own, "hpc", "n_tiles", "fraction", "clr", "mean", "sd", "beta", "contribution"
         )
         print(f"Their sum is the log hazard, {sum(term['contribution'] for term in own):.4g}.")
+    if any(term["caution"] for term in terms):
+        print(wrapped(_CAUTIONS))
 
 
 def _print_tiles(groups: list[Row]) -> None:

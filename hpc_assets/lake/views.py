@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from hpc_assets.bundled import SQL
 from hpc_assets.lake.commit import Commit, Stored
 from hpc_assets.lake.duck import quote, select_files
+from hpc_assets.lake.final_views import FINAL_VIEWS
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.releases import RELEASE, name_clustering
 from hpc_assets.lake.schema import Table
@@ -65,6 +66,11 @@ def views(
             cut = f" WHERE resolution = {literal}" if "resolution" in table.schema else ""
             yield f"CREATE VIEW final.{table.name} AS FROM ({rows}){cut}"
             yield from comments("VIEW", f"final.{table.name}", table)
+
+    names = {table.name for table in graph.writer}
+    for view in (view for view in FINAL_VIEWS if names.issuperset(view.reads)):
+        yield f"CREATE VIEW {view.name} AS {view.query(graph.study)}"
+        yield from comments("VIEW", view.name, view.table)
 
 
 def _of_clustering(

@@ -1,5 +1,8 @@
+import duckdb
 import polars as pl
 
+from hpc_assets.cli.query import ready_queries
+from hpc_assets.lake.final_views import FINAL_VIEWS, HPC_CAUTIONS
 from hpc_assets.report.figures.index import all_drawings
 from hpc_assets.report.figures.labels import explain_marks, number_columns
 from hpc_assets.report.figures.robustness import with_marks
@@ -43,3 +46,35 @@ def test_every_table_that_ranks_hpcs_has_the_marks():
         assert "HPC 1†‡" in [row[0] for row in shown.rows(section)]
     assert "HPC 0" in [row[0] for row in shown.rows("shap")]
     assert "‡ mostly from one site." in shown.text("shap")
+
+
+def test_the_catalogs_cautions_are_the_reports_marks(tmp_path):
+    (view,) = (view for view in FINAL_VIEWS if view.table is HPC_CAUTIONS)
+    results = figures.results_of(ROBUSTNESS | {"atlas": pl.DataFrame({"hpc": range(5)})})
+    with duckdb.connect() as db:
+        db.execute("CREATE SCHEMA final")
+        for name in view.reads:
+            results.read(name).write_parquet(file := tmp_path / f"{name}.parquet")
+            db.execute(f"CREATE TABLE final.{name} AS FROM read_parquet(?)", [str(file)])
+        found = db.sql(f"SELECT hpc, caution FROM ({view.query(results.study)})").fetchall()
+    every = "unstable, one site, one patient"
+    assert found == [(0, "unstable"), (1, "one site"), (2, every), (3, None), (4, None)]
+
+
+def test_queries_that_rank_hpcs_give_their_cautions(finished_study):
+    """The view is replaced, so that each HPC has a caution of its own."""
+    with duckdb.connect() as db:
+        db.execute(f"ATTACH '{finished_study.folder}/lake/catalog.duckdb' (READ_ONLY); USE catalog")
+        db.execute(
+            "CREATE TEMP VIEW own AS SELECT * REPLACE (hpc AS caution) FROM final.hpc_cautions"
+        )
+        for name in (
+            "top_hpcs",
+            "prognostic_hpcs",
+            "why_high_risk",
+            "trace_hpcs",
+            "compare_cohorts",
+        ):
+            text = ready_queries()[name].text.replace("final.hpc_cautions", "own")
+            rows = db.sql(text.replace("$patient", "'SYN-T001'")).select("hpc, caution").fetchall()
+            assert {hpc == caution for hpc, caution in rows} == {True}, name

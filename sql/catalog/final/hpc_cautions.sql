@@ -1,0 +1,30 @@
+-- Why each reported HPC should be read with caution. The limit is that of `hpcs_are_stable`.
+WITH stability AS (
+    SELECT hpc, avg(jaccard) AS mean_jaccard, mean_jaccard <= 0.5 AS is_unstable
+    FROM final.hpc_stability
+    GROUP BY hpc
+),
+ownership AS (
+    SELECT
+        hpc,
+        bool_or(is_owned) FILTER (source_kind = 'site') AS is_site_owned,
+        bool_or(is_owned) FILTER (source_kind = 'patient') AS is_patient_owned,
+        string_agg(source_kind || ' ' || source, ', ' ORDER BY source_kind) FILTER (is_owned)
+            AS owned_by
+    FROM final.hpc_ownership
+    GROUP BY hpc
+)
+SELECT
+    hpc, mean_jaccard, is_unstable, is_site_owned, owned_by,
+    nullif(
+        concat_ws(
+            ', ',
+            if(is_unstable, 'unstable', NULL),
+            if(is_site_owned, 'one site', NULL),
+            if(is_patient_owned, 'one patient', NULL)
+        ),
+        ''
+    ) AS caution
+FROM final.atlas
+LEFT JOIN stability USING (hpc)
+LEFT JOIN ownership USING (hpc)

@@ -1,0 +1,58 @@
+-- A patient whose outcome the final model was fitted on gets their nested score, or none at all.
+WITH with_slides AS (
+    SELECT
+        cohort, patient_id, min(site) AS site, count(*) AS n_slides,
+        coalesce(sum(n_tiles), 0) AS n_tiles
+    FROM main.slides
+    WHERE patient_id IS NOT NULL
+    GROUP BY ALL
+),
+trained AS (
+    FROM main.training_set SEMI JOIN final.cox_patients USING (patient_id)
+),
+matches AS (
+    SELECT
+        s.cohort, s.patient_id, t.cohort AS trained_in, t.patient_id AS trained_as,
+        if(s.cohort = t.cohort AND s.patient_id = t.patient_id, 1, 3) AS preference
+    FROM with_slides s JOIN trained t ON lower(s.patient_id) = lower(t.patient_id)
+    UNION ALL
+    SELECT s.cohort, s.patient_id, t.cohort, t.patient_id, 2
+    FROM main.slides s JOIN trained t USING (sha256)
+    -- Within the discovery cohort, a copy that was left out is a mistake and not the same patient.
+    WHERE s.cohort != t.cohort OR s.status IN ('done', 'pending')
+),
+training AS (
+    FROM matches
+    QUALIFY row_number() OVER (PARTITION BY cohort, patient_id ORDER BY preference, trained_as) = 1
+),
+nested AS (
+    SELECT t.*, n.held_out_fold, n.log_hazard, n.risk_group
+    FROM training t
+    LEFT JOIN main.nested_scores n
+        ON n.model = 'hpc' AND n.cohort = t.trained_in AND n.patient_id = t.trained_as
+),
+applied AS (
+    FROM final.risk_scores WHERE model = 'hpc'
+),
+unseen AS (
+    FROM applied ANTI JOIN training USING (cohort, patient_id) WHERE NOT is_training
+),
+followed AS (
+    FROM main.outcomes
+    WHERE endpoint = coalesce((SELECT endpoint FROM main.chosen_model), $endpoint)
+)
+SELECT
+    cohort, patient_id, coalesce(p.site, s.site) AS site, age, sex, stage, arm, n_slides, n_tiles,
+    coalesce(nested.log_hazard, unseen.log_hazard) AS log_hazard,
+    coalesce(nested.risk_group, unseen.risk_group) AS risk_group,
+    if(trained_as IS NOT NULL OR applied.is_training, 'nested', 'unseen') AS score_kind,
+    held_out_fold, trained_as, endpoint, time_days, event,
+    (SELECT release FROM main.releases WHERE is_served) AS release,
+    flags.is_unusual, flags.drift, flags.batch_shift
+FROM with_slides s
+LEFT JOIN main.patients p USING (cohort, patient_id)
+LEFT JOIN nested USING (cohort, patient_id)
+LEFT JOIN applied USING (cohort, patient_id)
+LEFT JOIN unseen USING (cohort, patient_id)
+LEFT JOIN followed USING (cohort, patient_id)
+LEFT JOIN main.patient_drift flags USING (cohort, patient_id)

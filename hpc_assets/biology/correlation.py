@@ -1,17 +1,28 @@
-"""Spearman correlation of each HPC's share with each measured feature."""
+"""Spearman correlation of each HPC's share with each measured feature, within site."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 from scipy import stats
 
-from hpc_assets.biology.ranks import centred_ranks, sums_of_squares
+from hpc_assets.biology.ranks import centred_ranks, rows_by_site, site_numbers, sums_of_squares
 from hpc_assets.errors import NotEstimableError
 
 _FEWEST_PATIENTS = 3
-"""The test has n - 2 degrees of freedom."""
+"""With one site, the test has n - 2 degrees of freedom."""
+
+
+class _Correlations(NamedTuple):
+    """Each array has the shape (HPCs, features). The floats are NaN where there is no test."""
+
+    rho: NDArray[np.float64]
+    p: NDArray[np.float64]
+    q: NDArray[np.float64]
+    n_compared: NDArray[np.int32]
+    n_sites: NDArray[np.int32]
 
 
 def correlate(
@@ -19,10 +30,12 @@ def correlate(
     values: NDArray[np.floating],
     features: Sequence[str],
     min_patients: int,
+    sites: Sequence[str | None] | None = None,
 ) -> pl.DataFrame:
-    """A row for each HPC and feature, over the patients whose value is not NaN.
+    """Return a row for each HPC and feature, over the patients whose value is not NaN.
 
-    `rho`, `p` and `q` are null where those patients are too few or either side is constant.
+    `rho`, `p` and `q` compare patients only within a site, and their `_unadjusted` namesakes
+    ignore the sites. They are null where the patients are too few or either side is constant.
     """
     if values.shape != (len(clr), len(features)) or not np.isfinite(clr).all():
         raise ValueError("Each patient needs a finite composition and a column for each feature.")
@@ -34,38 +47,61 @@ def correlate(
             f"no feature has more than {counts.max(initial=0)}. Check that the table names the "
             "same patients as the slides."
         )
-    n = np.tile(counts, hpcs)
-    rho = _pairwise_spearman(clr, values, min_patients).ravel()
-    is_tested = ~np.isnan(rho)
-    if not is_tested.any():
+    plain = _stratified_spearman(clr, values, [np.arange(len(clr))], min_patients)
+    if np.isnan(plain.rho).all():
         raise NotEstimableError(
             "No correlation exists, because the features or the HPC shares are the same for all "
             "patients. Check the table's values, and that the atlas has more than one HPC."
         )
-    p, q = np.full((2, len(rho)), np.nan)
-    p[is_tested] = _two_sided_p(rho[is_tested], n[is_tested])
-    q[is_tested] = stats.false_discovery_control(p[is_tested], method="bh")
+    strata = rows_by_site(site_numbers(sites, len(clr)))
+    adjusted = _stratified_spearman(clr, values, strata, min_patients) if strata[1:] else plain
     return pl.DataFrame(
         {
             "hpc": np.arange(hpcs, dtype=np.int32).repeat(len(features)),
             "feature": list(features) * hpcs,
-            "n": n.astype(np.int32),
-            "rho": rho,
-            "p": p,
-            "q": q,
+            "n": np.tile(counts, hpcs).astype(np.int32),
+            **{name: cells.ravel() for name, cells in adjusted._asdict().items()},
+            "rho_unadjusted": plain.rho.ravel(),
+            "q_unadjusted": plain.q.ravel(),
         },
         nan_to_null=True,
     )
 
 
+def _stratified_spearman(
+    clr: NDArray[np.floating],
+    values: NDArray[np.floating],
+    strata: Sequence[NDArray[np.intp]],
+    min_patients: int,
+) -> _Correlations:
+    """Average the sites' Spearman correlations, each weighted by its patients less one.
+
+    That weight is the inverse of the correlation's variance under permutation. A site at which
+    either side is constant, such as a site of one patient, has no correlation and no weight.
+    """
+    shape = (len(strata), clr.shape[1], values.shape[1])
+    by_site, weights = np.zeros(shape), np.zeros(shape, np.int32)
+    for site, rows in enumerate(strata):
+        found = _pairwise_spearman(clr[rows], values[rows])
+        by_site[site] = np.nan_to_num(found)
+        weights[site] = np.where(np.isnan(found), 0, (~np.isnan(values[rows])).sum(axis=0) - 1)
+    total, n_sites = weights.sum(axis=0, dtype=np.int32), (weights > 0).sum(axis=0, dtype=np.int32)
+    is_tested = total + n_sites >= min_patients
+    rho, p, q = np.full((3, *total.shape), np.nan)
+    rho[is_tested] = (weights / np.maximum(total, 1) * by_site).sum(axis=0)[is_tested].clip(-1, 1)
+    p[is_tested] = _two_sided_p(rho[is_tested], total[is_tested], n_sites[is_tested])
+    q[is_tested] = stats.false_discovery_control(p[is_tested], method="bh")
+    return _Correlations(rho=rho, p=p, q=q, n_compared=total + n_sites, n_sites=n_sites)
+
+
 def _pairwise_spearman(
-    clr: NDArray[np.floating], values: NDArray[np.floating], min_patients: int
+    clr: NDArray[np.floating], values: NDArray[np.floating]
 ) -> NDArray[np.float64]:
     """Of shape (HPCs, features). Features that lack the same patients share one ranking."""
     rho = np.full((clr.shape[1], values.shape[1]), np.nan)
     patterns, pattern_of = np.unique(~np.isnan(values.T), axis=0, return_inverse=True)
     for pattern, is_known in enumerate(patterns):
-        if is_known.sum() >= min_patients:
+        if is_known.sum() > 1:
             columns = np.flatnonzero(pattern_of == pattern)
             rho[:, columns] = _spearman(clr[is_known], values[np.ix_(is_known, columns)])
     return rho
@@ -78,7 +114,14 @@ def _spearman(left: NDArray[np.floating], right: NDArray[np.floating]) -> NDArra
     return rho
 
 
-def _two_sided_p(rho: NDArray[np.float64], n: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Student's t test, in the form that needs no division by zero at rho = 1."""
-    p: NDArray[np.float64] = stats.beta.sf(rho**2, 1 / 2, (n - 2) / 2)
-    return p
+def _two_sided_p(
+    rho: NDArray[np.float64], weight: NDArray[np.int32], n_sites: NDArray[np.int32]
+) -> NDArray[np.float64]:
+    """Student's t test for one site, and the Cochran-Mantel-Haenszel test for several.
+
+    A t test would overcall when the sites are small: five sites of two patients give a rho of 1
+    or -1 by chance once in 16 times, and its p-value would be 0.
+    """
+    # This form of the t test needs no division by zero at rho = 1.
+    student = stats.beta.sf(rho**2, 1 / 2, (weight - 1) / 2)
+    return np.where(n_sites == 1, student, stats.chi2.sf(weight * rho**2, 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hpc_assets.biology.ranks import centred_ranks
+from hpc_assets.biology.ranks import ranks_within_site
 from hpc_assets.errors import NotEstimableError
 
 _LEAST_SHARE_MEASURED = 0.5
@@ -19,7 +19,7 @@ _EXAMPLES = 3
 class RankedGenes:
     symbols: list[str]
     ranks: NDArray[np.float32]
-    """Centred ranks of shape (patients, genes)."""
+    """Centred ranks within site, of shape (patients, genes)."""
     notes: list[str]
 
 
@@ -31,27 +31,31 @@ class MatchedSets:
 
 
 def rank_genes(
-    expression: NDArray[np.float32], genes: Sequence[str], rng: np.random.Generator
+    expression: NDArray[np.float32],
+    genes: Sequence[str],
+    sites: NDArray[np.intp],
+    rng: np.random.Generator,
 ) -> RankedGenes:
-    """Ranks the patients within each usable gene, and shuffles the genes.
+    """Ranks each site's patients by each usable gene, and shuffles the genes.
 
     Tied correlations keep this order. The alphabet would put families such as COL or RPL side by
     side, and so favour their sets.
     """
     symbols, values = _one_column_per_symbol(expression, genes)
-    ranks = centred_ranks(values)
+    ranks = ranks_within_site(values, sites)
     measured = (~np.isnan(values)).mean(axis=0)
     is_scarce = measured < _LEAST_SHARE_MEASURED
     is_constant = ~is_scarce & ~ranks.any(axis=0)
     is_used = ~is_scarce & ~is_constant
+    constant = "constant within every site" if np.ptp(sites) else "constant"
     if is_used.sum() < 2:
         raise NotEstimableError(
-            f"Too few genes to rank: of {len(symbols):,}, {is_constant.sum():,} are constant and "
+            f"Too few genes to rank: of {len(symbols):,}, {is_constant.sum():,} are {constant} and "
             f"{is_scarce.sum():,} are missing in most patients. Check the expression table."
         )
     remarks = {
         "Genes left out as missing in most patients": is_scarce,
-        "Genes left out as constant": is_constant,
+        f"Genes left out as {constant}": is_constant,
         "Genes whose missing values take the middle rank": is_used & (measured < 1),
     }
     notes = [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from hpc_assets.biology.ranks import sums_of_squares
+from hpc_assets.biology.ranks import rows_by_site, sums_of_squares
 from hpc_assets.biology.running_sum import DECIMALS, EnrichmentScores
 from hpc_assets.threads import slices
 
@@ -19,8 +19,9 @@ class GeneCorrelations:
     """Spearman's rho with every gene, from centred ranks. None of them may be constant."""
 
     def __init__(self, gene_ranks: NDArray[np.float32]) -> None:
-        # No partial sum of products exceeds n^3 / 3, and float32 holds whole numbers up to 2^24.
-        exact = np.float32 if len(gene_ranks) ** 3 / 3 <= 2**24 else np.float64
+        # No partial sum of products exceeds (n + 1)^3 / 3, even of ranks that were rounded, and
+        # float32 holds whole numbers up to 2^24.
+        exact = np.float32 if (len(gene_ranks) + 1) ** 3 / 3 <= 2**24 else np.float64
         self._ranks: NDArray[np.floating] = np.asarray(gene_ranks, dtype=exact)
         self._lengths = np.sqrt(sums_of_squares(gene_ranks))
         self.n_genes = gene_ranks.shape[1]
@@ -50,10 +51,13 @@ def permuted_scores(
     return np.concatenate([scores(rho) for rho in correlations.in_pieces(hpc_ranks[orders])])
 
 
-def patient_orders(patients: int, permutations: int, rng: np.random.Generator) -> NDArray[np.int32]:
-    """The true order, and then the permuted ones."""
-    orders = np.tile(np.arange(patients, dtype=np.int32), (permutations + 1, 1))
-    orders[1:] = rng.permuted(orders[1:], axis=1)
+def patient_orders(
+    sites: NDArray[np.intp], permutations: int, rng: np.random.Generator
+) -> NDArray[np.int32]:
+    """The patients' true order, and then orders in which they are permuted within each site."""
+    orders = np.tile(np.arange(len(sites), dtype=np.int32), (permutations + 1, 1))
+    for rows in rows_by_site(sites):
+        orders[1:, rows] = rng.permuted(orders[1:, rows], axis=1)
     return orders
 
 

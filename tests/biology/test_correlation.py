@@ -19,7 +19,7 @@ def test_each_pair_matches_scipy_on_its_own_patients(seed, patients, missing):
     result = correlate(clr, values, "abcd", min_patients=5)
 
     assert result.height == 12
-    for hpc, feature, n, rho, p, _ in result.rows():
+    for hpc, feature, n, rho, p in result["hpc", "feature", "n", "rho", "p"].rows():
         y = values[:, "abcd".index(feature)]
         x, y = clr[~np.isnan(y), hpc], y[~np.isnan(y)]
         assert n == len(y)
@@ -45,7 +45,7 @@ def test_q_is_benjamini_hochberg_over_the_pairs_that_exist():
 def test_a_perfect_correlation_has_a_p_of_zero():
     x = np.arange(12.0)[:, None]
 
-    assert correlate(x, -np.exp(x), ["a"], 10).row(0) == (0, "a", 12, -1, 0, 0)
+    assert correlate(x, -np.exp(x), ["a"], 10).row(0) == (0, "a", 12, -1, 0, 0, 12, 1, -1, 0)
 
 
 @pytest.mark.parametrize(

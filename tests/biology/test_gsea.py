@@ -115,7 +115,7 @@ def test_what_is_left_out_is_noted():
 def test_copies_are_averaged_and_gaps_take_the_middle_rank():
     expression = np.float32([[1, 9, 3], [4, np.nan, np.nan], [0, 2, 1], [6, 6, 2]])
 
-    ranked = rank_genes(expression, ["A", "a", "B"], np.random.default_rng(0))
+    ranked = rank_genes(expression, ["A", "a", "B"], np.zeros(4, int), np.random.default_rng(0))
 
     ranks = dict(zip(ranked.symbols, ranked.ranks.T.tolist(), strict=True))
     assert ranks == {"A": [1, -1, -3, 3], "B": [2, 0, -2, 0]}

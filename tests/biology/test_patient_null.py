@@ -24,13 +24,14 @@ def significance(es):
     return nes, p, null.q_values(nes)
 
 
-@pytest.mark.parametrize("patients", [12, 369, 900])
+@pytest.mark.parametrize("patients", [12, 368, 900])
 def test_permuted_scores_match_scipy_on_permuted_patients(patients, monkeypatch):
     monkeypatch.setattr(patient_null, "_CORRELATIONS_PER_BLOCK", 90)
     monkeypatch.setattr(patient_null, "_CORRELATIONS_IN_CACHE", 60)
     rng = np.random.default_rng(0)
     share, expression = rng.normal(size=(patients, 1)), rng.normal(size=(patients, 30)).round(1)
-    sets, orders = [np.arange(8), np.arange(5, 20)], patient_orders(patients, 4, rng)
+    sets = [np.arange(8), np.arange(5, 20)]
+    orders = patient_orders(np.zeros(patients, int), 4, rng)
 
     correlations = GeneCorrelations(centred_ranks(expression))
     es = permuted_scores(
@@ -67,11 +68,11 @@ def test_shuffled_real_patients_are_rarely_called(data, gene_sets):
     per_million = np.float32(1e6 * counts / counts.sum(axis=1, keepdims=True))
     tissues = pl.read_excel(data("tables/composition/TCGA_MEASUREMENTS.xlsx"))[: len(counts), 1:10]
     logs = np.log(np.maximum(tissues.to_numpy(), 1e-6))
-    rng = np.random.default_rng(0)
-    ranked = rank_genes(per_million, table["Hugo_Symbol"].to_list(), rng)
+    rng, sites = np.random.default_rng(0), np.zeros(len(counts), int)
+    ranked = rank_genes(per_million, table["Hugo_Symbol"].to_list(), sites, rng)
     hallmark = gene_sets("tables/genesets/MSigDB_Hallmark_2020.txt")
     sets = list(match_sets(ranked.symbols, hallmark, (15, 500)).members.values())
-    correlations, orders = GeneCorrelations(ranked.ranks), patient_orders(len(counts), 320, rng)
+    correlations, orders = GeneCorrelations(ranked.ranks), patient_orders(sites, 320, rng)
     hpcs = centred_ranks(logs - logs.mean(axis=1, keepdims=True)).T
     scores = EnrichmentScores(sets, correlations.n_genes)
     es = np.array([permuted_scores(ranks, correlations, scores, orders) for ranks in hpcs])

@@ -1,6 +1,10 @@
+import polars as pl
 import pytest
 
+from hpc_assets.report.figures.index import all_drawings
 from hpc_assets.report.results import Notes
+from tests.report import test_figures as figures
+from tests.report.test_marks import ROBUSTNESS
 from tests.report.test_page import OMICS, page, whole_study
 
 PATIENTS = {"home": 40, "small": 10, "large": 90}
@@ -33,3 +37,48 @@ def test_a_card_takes_discovery_or_else_the_largest_cohort_and_names_it(measured
     assert f"Gene set in {cohort} (n = {n})" in shown.text("hpc-1")
     for name in measured:
         assert f"{name} genes" in shown.text("gsea")
+
+
+@pytest.mark.parametrize(
+    ("sites", "phrase"),
+    [(7, "only within their own site, of which there were 7"), (1, "Nothing was adjusted for")],
+)
+def test_the_report_says_what_was_adjusted_for(sites, phrase):
+    row = {"hpc": 1, "n": 40, "n_compared": 37, "n_sites": sites, "rho": 0.1, "q": 0.5}
+    rows = [row | {"rho_unadjusted": 0.6, "q_unadjusted": 0.001, "nes": 1.0, "q_patient": 0.5}]
+    shown = page(whole_study() | {"immune_correlations": rows, "gsea_results": rows})
+
+    assert phrase in shown.text("immune")
+    assert phrase in shown.text("gsea")
+    (listed,) = shown.rows("immune")
+    assert (listed[2:4], listed[6:]) == (["37", "+0.10"], ["+0.60"] * (sites > 1))
+    for part, words in (
+        ("immune", "Without that adjustment, 1 pair would"),
+        ("hpc-1", "\N{GREEK SMALL LETTER RHO} within site"),
+        ("hpc-1", "NES within site"),
+        ("methods", "adjusted for 7 sites, and rest on 37 patients"),
+        ("methods", "permuted within each of 7 sites"),
+    ):
+        assert (words in shown.text(part)) == (sites > 1)
+
+
+def test_results_from_before_the_adjustment_are_called_unadjusted():
+    shown = page(whole_study())
+
+    for part in ("immune", "gsea"):
+        assert "These results are not adjusted for site" in shown.text(part)
+
+
+@pytest.mark.parametrize("sites", [None, 1, 3])
+def test_a_heatmap_marks_its_hpcs_and_says_whether_it_is_adjusted(sites):
+    tables = {
+        name: table.with_columns(n_sites=pl.lit(sites, pl.Int32))
+        for name, table in figures.biology_tables(4, ["a", "b"]).items()
+    }
+    drawings = dict(all_drawings(figures.results_of(tables | ROBUSTNESS)))
+
+    for asset in tables:
+        texts = figures.assert_tidy(drawings[asset])
+        assert {"0†", "1‡", "3"} <= set(texts)
+        assert any(text.startswith("† unstable") for text in texts)
+        assert any("adjusted for site" in text for text in texts) == (sites == 3)

@@ -66,12 +66,16 @@ def _heatmaps(results: Results, analysis: _Analysis, with_models: bool) -> Itera
         "hpc",
         feature=analysis.feature,
         value=pl.col(analysis.value).fill_nan(None),
+        is_adjusted=pl.col("n_sites") > 1,
         **flags,
     )
     for cohort, rows in by_cohort(results, table):
-        cells, name = rows.drop("cohort"), f"{analysis.table}_{cohort}"
+        cells, name = rows.drop("cohort", "is_adjusted"), f"{analysis.table}_{cohort}"
         title = f"{analysis.title} in {cohort}"
-        yield from _heatmap(results, analysis, cells, pl.DataFrame(), name, f"{title}: all HPCs")
+        note = ", adjusted for site" if rows["is_adjusted"].any() else ""
+        yield from _heatmap(
+            results, analysis, cells, pl.DataFrame(), name, f"{title}: all HPCs", note
+        )
         for fitted_on, model, top in top_hpcs(results) if with_models else ():
             yield from _heatmap(
                 results,
@@ -80,7 +84,7 @@ def _heatmaps(results: Results, analysis: _Analysis, with_models: bool) -> Itera
                 top.select("hpc", "direction"),
                 f"{name}_top_{fitted_on}_{model}",
                 f"{title}: top HPCs of the {model_name(model)}",
-                f"; the model was fitted on {fitted_on}",
+                f"{note}; the model was fitted on {fitted_on}",
             )
 
 
@@ -91,7 +95,7 @@ def _heatmap(
     directions: pl.DataFrame,
     name: str,
     title: str,
-    note: str = "",
+    note: str,
 ) -> Iterator[Drawing]:
     if not cells["value"].count():
         return
@@ -110,7 +114,13 @@ def _heatmap(
     yield drawing(
         results,
         partial(
-            draw_heatmap, cells, analysis.scale, list(analysis.marks), directions, results.labels
+            draw_heatmap,
+            cells,
+            analysis.scale,
+            list(analysis.marks),
+            directions,
+            results.labels,
+            results.marks,
         ),
         name=name,
         title=title,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hpc_assets.report.figures.colours import DIRECTIONS, GREY, INK
 from hpc_assets.report.figures.fonts import SMALL, width_of
-from hpc_assets.report.figures.labels import number_columns
+from hpc_assets.report.figures.labels import explain_marks, number_columns
 from hpc_assets.report.figures.numbers import number
 from hpc_assets.report.figures.scales import colour_bar
 from hpc_assets.report.figures.sheet import LEFT, RIGHT, Floats, Heading, Sheet, Style, dot
@@ -35,10 +35,14 @@ def draw_heatmap(
     marks: Sequence[str],
     directions: pl.DataFrame,
     names: Mapping[int, str],
+    cautions: Mapping[int, str] | None = None,
     *,
     heading: Heading,
 ) -> Figure:
-    """`cells` has `feature`, `hpc`, `value`, and a flag `mark_0`, `mark_1` for each of `marks`."""
+    """`cells` has `feature`, `hpc`, `value`, and a flag `mark_0`, `mark_1` for each of `marks`.
+
+    `cautions` has the signs that follow the numbers of unstable and owned HPCs.
+    """
     from matplotlib import colormaps
 
     features, hpcs, values, flags = _matrices(cells, len(marks))
@@ -73,7 +77,7 @@ def draw_heatmap(
     if not directions.is_empty():
         _direction_strip(sheet, left, across, hpcs, dict(directions.rows()))
     if len(features) > _ROWS_NUMBERED_TWICE:
-        number_columns(sheet, left, width, hpcs, above=True)
+        number_columns(sheet, left, width, hpcs, above=True, marks=cautions)
 
     axes = sheet.axes(left, width, height, bare=True)
     axes.pcolormesh(values, cmap=shades, vmin=-limit, vmax=limit, rasterized=True)
@@ -88,7 +92,8 @@ def draw_heatmap(
         middle = sheet.y + (at + 0.5) * down
         sheet.text(left + width + 0.06, middle, feature, size=SMALL, room=_WIDEST_LABEL)
     sheet.y += height
-    number_columns(sheet, left, width, hpcs, title="HPC", names=names)
+    number_columns(sheet, left, width, hpcs, title="HPC", names=names, marks=cautions)
+    explain_marks(sheet, cautions or {}, hpcs)
     return sheet.finish()
 
 

@@ -13,7 +13,8 @@ from hpc_assets.assessment.questions import CHANCE
 from hpc_assets.report.figures import colours
 from hpc_assets.report.figures.fonts import LARGE, width_of
 from hpc_assets.report.figures.forest import WIDEST_LABEL, Row, forest
-from hpc_assets.report.figures.listing import by_cohort, drawing, hpc_name, in_order
+from hpc_assets.report.figures.labels import explain_marks, marked_name
+from hpc_assets.report.figures.listing import by_cohort, drawing, in_order
 from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Heading, Sheet, dashed, dot
 from hpc_assets.report.results import Drawing, Results
@@ -50,7 +51,7 @@ def success_drawings(results: Results) -> Iterator[Drawing]:
         questions = shown.filter(pl.col("hpc").is_null())["n_questions"].sum()
         yield drawing(
             results,
-            partial(draw_success, shown.select(_RATES), assessors, results.labels),
+            partial(draw_success, shown.select(_RATES), assessors, results.labels, results.marks),
             name=f"odd_one_out_{shown['cohort'][0]}" if first else "odd_one_out",
             title="Success in the odd-one-out test"
             + (f", from {shown['cohort'][0]} on" if first else ""),
@@ -61,13 +62,19 @@ def success_drawings(results: Results) -> Iterator[Drawing]:
 
 
 def draw_success(
-    rates: pl.DataFrame, assessors: Sequence[str], labels: Mapping[int, str], *, heading: Heading
+    rates: pl.DataFrame,
+    assessors: Sequence[str],
+    labels: Mapping[int, str],
+    marks: Mapping[int, str],
+    *,
+    heading: Heading,
 ) -> Figure:
     sheet = Sheet(heading)
     dots = {name: dot(*mark, size=3.6) for name, mark in zip(assessors, _MARKS, strict=False)}
     sheet.key([*((name, {**dots[name], "ms": 6}) for name in dots), ("Chance", dashed())])
-    hpcs = [None, *rates["hpc"].drop_nulls().unique().sort()]
-    names = ["All HPCs" if hpc is None else hpc_name(hpc, labels, _WIDEST_NAME) for hpc in hpcs]
+    asked = rates["hpc"].drop_nulls().unique().sort()
+    hpcs = [None, *asked]
+    names = ["All HPCs", *(marked_name(hpc, labels, marks, _WIDEST_NAME) for hpc in asked)]
     room = max(width_of(name, bold=not at) for at, name in enumerate(names))
     row, top = max(0.2, _LANE * (len(assessors) + 1)), sheet.y + 0.3
     for at, name in enumerate(names):
@@ -92,6 +99,7 @@ def draw_success(
         axes.spines["left"].set_visible(False)
         axes.grid(axis="x")
     sheet.y = top + row * len(hpcs) + BELOW_AXES
+    explain_marks(sheet, marks, asked)
     return sheet.finish()
 
 
@@ -102,7 +110,7 @@ def confusion_drawings(results: Results) -> Iterator[Drawing]:
         shown = own.head(_MOST_PAIRS).select("hpc", "other_hpc", "n_wrong", "n_questions")
         yield drawing(
             results,
-            partial(draw_confused, shown, results.labels),
+            partial(draw_confused, shown, results.labels, results.marks),
             name=f"confused_hpcs_{cohort}",
             title=f"HPCs that were confused in {cohort}",
             subtitle=f"{len(shown)} of {counted(len(own), 'pair')} with a wrong answer",
@@ -112,11 +120,13 @@ def confusion_drawings(results: Results) -> Iterator[Drawing]:
         )
 
 
-def draw_confused(pairs: pl.DataFrame, labels: Mapping[int, str], *, heading: Heading) -> Figure:
+def draw_confused(
+    pairs: pl.DataFrame, labels: Mapping[int, str], marks: Mapping[int, str], *, heading: Heading
+) -> Figure:
     sheet = Sheet(heading)
     rows = [
         Row(
-            (hpc_name(one, labels, WIDEST_LABEL), hpc_name(other, labels, WIDEST_LABEL)),
+            [marked_name(hpc, labels, marks, WIDEST_LABEL) for hpc in (one, other)],
             (f"{wrong:,} of {asked:,}",),
             100 * wrong / asked,
             style=dot(colours.RED),
@@ -125,4 +135,5 @@ def draw_confused(pairs: pl.DataFrame, labels: Mapping[int, str], *, heading: He
     ]
     header = Row(("One HPC", "The other"), ("Wrong",))
     forest(sheet, header, rows, axis="Wrong answers (%)", null=100 * (1 - CHANCE), ends=(-3, 103))
+    explain_marks(sheet, marks, [*pairs["hpc"], *pairs["other_hpc"]])
     return sheet.finish()

@@ -43,21 +43,26 @@ def _gene_sets(results: Results) -> pl.DataFrame:
         cohort: fact(results, "gsea_results", "patients", cohort)
         for cohort in found["cohort"].unique()
     }
-    n = pl.col("cohort").replace_strict(patients, default=None, return_dtype=pl.Int32)
-    return found.with_columns(n=n).sort(
+    # Older results have the number of patients only among the step's facts.
+    noted = pl.col("cohort").replace_strict(patients, default=None, return_dtype=pl.Int32)
+    return found.with_columns(n=pl.coalesce("n", noted)).sort(
         "q_patient", -pl.col("nes").abs(), "cohort", "hpc", "gene_set", nulls_last=True
     )
 
 
 def immune_runs(results: Results) -> dict[str, Row]:
-    limit = results.study.biology.immune_q
+    limit, everything = results.study.biology.immune_q, results.read("immune_correlations")
     return {
         cohort: {
             "pairs": part.height,
             "features": part["feature"].n_unique(),
             "fewest_patients": part["n"].min(),
             "most_patients": part["n"].max(),
+            "sites": part["n_sites"].max(),
+            "fewest_compared": part["n_compared"].min(),
+            "most_compared": part["n_compared"].max(),
             "marked": (part["q"] < limit).sum(),
+            "marked_unadjusted": (everything.filter(cohort=cohort)["q_unadjusted"] < limit).sum(),
             "strongest": part.head(_MOST_LISTED).to_dicts(),
         }
         for cohort, part in _cohorts(results, _correlations(results)).items()
@@ -70,7 +75,8 @@ def gsea_runs(results: Results) -> dict[str, Row]:
         cohort: {
             "pairs": part.height,
             "sets": part["gene_set"].n_unique(),
-            "patients": fact(results, "gsea_results", "patients", cohort),
+            "patients": part["n"][0],
+            "sites": part["n_sites"][0],
             "genes": fact(results, "gsea_results", "genes", cohort),
             "is_scaled": expression.filter(cohort=cohort)["is_scaled"].any(),
             "marked_by_gene": (part["q"] < limit).sum(),

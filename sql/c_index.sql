@@ -1,10 +1,14 @@
--- Each model's C-index on each cohort, with the resolution and penalty of its final fit.
+-- Each model's C-index on each cohort, also within site, with the resolution and penalty of its final fit.
 WITH models AS (
     SELECT NULL AS fitted_on, 'hpc' AS model, resolution, alpha FROM chosen_model
-    UNION ALL SELECT NULL, model, NULL, alpha FROM baseline_models
+    UNION ALL
+    SELECT NULL, model, if(model = 'combined', (SELECT resolution FROM chosen_model), NULL), alpha
+    FROM baseline_models
     UNION ALL SELECT cohort, model, resolution, alpha FROM arm_models, chosen_resolution
 )
-SELECT cohort, model, endpoint, kind, n_patients, n_events, c_index, c_low, c_high, resolution, alpha
+SELECT
+    cohort, model, endpoint, kind, n_patients, n_events, c_index, c_low, c_high,
+    c_within_site, c_within_site_low, c_within_site_high, n_arms, resolution, alpha
 FROM evaluation JOIN models USING (model)
 WHERE coalesce(fitted_on = cohort, true)
 ORDER BY kind = 'selection', kind DESC, cohort, model NOT LIKE 'hpc%', model

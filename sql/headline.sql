@@ -1,11 +1,14 @@
--- The C-indices to report: nested or external, beside the clinical baseline and the selection score.
+-- The C-indices to report: nested, later or external, also within site and against the clinical baseline.
+-- `over_clinical` is the model's C-index less that baseline's. `selection` is optimistic.
 SELECT
     e.cohort, e.model, e.kind, e.n_patients AS n, e.n_events AS events,
-    e.c_index, e.c_low, e.c_high,
+    e.c_index, e.c_low, e.c_high, e.c_within_site AS within_site,
     d.difference AS over_clinical,
     s.c_index AS selection
 FROM evaluation e
-LEFT JOIN c_differences d ON (d.cohort, d.model, d.baseline) = (e.cohort, e.model, 'clinical')
-LEFT JOIN evaluation s ON (s.cohort, s.model, s.kind) = (e.cohort, e.model, 'selection')
-WHERE e.kind != 'selection' AND e.model LIKE 'hpc%'
-ORDER BY e.model, e.kind DESC, e.cohort
+LEFT JOIN c_differences d
+    ON (d.cohort, d.model, d.kind, d.baseline) = (e.cohort, e.model, e.kind, 'clinical')
+LEFT JOIN evaluation s
+    ON (s.cohort, s.model, s.kind) = (e.cohort, e.model, 'selection') AND e.kind = 'nested'
+WHERE e.kind != 'selection' AND (e.model LIKE 'hpc%' OR e.model = 'combined')
+ORDER BY e.model = 'combined', e.model, e.kind DESC, e.cohort

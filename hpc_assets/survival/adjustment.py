@@ -36,7 +36,11 @@ class Adjustment:
 
 
 def adjustment(
-    frame: pl.DataFrame, time: Floats, event: Flags, references: Mapping[str, str]
+    frame: pl.DataFrame,
+    time: Floats,
+    event: Flags,
+    strata: NDArray[np.intp],
+    references: Mapping[str, str],
 ) -> Adjustment:
     """Leaves out the covariates that cannot be estimated. The first column must stay."""
     first = frame.columns[0]
@@ -50,7 +54,9 @@ def adjustment(
             "Fill in the missing values, or adjust for fewer covariates.",
         )
         cases = frame.select(names).filter(is_complete)
-        coded, faults = _code_all(cases, time[is_complete], event[is_complete], references)
+        coded, faults = _code_all(
+            cases, time[is_complete], event[is_complete], strata[is_complete], references
+        )
         if not faults:
             return Adjustment(is_complete, coded, _notes(left_out, coded, is_complete))
         # One at a time, the first column last: the patients who come back may mend the others.
@@ -72,7 +78,11 @@ def _require_events(event: Flags, who: str, next_step: str) -> None:
 
 
 def _code_all(
-    cases: pl.DataFrame, time: Floats, event: Flags, references: Mapping[str, str]
+    cases: pl.DataFrame,
+    time: Floats,
+    event: Flags,
+    strata: NDArray[np.intp],
+    references: Mapping[str, str],
 ) -> tuple[list[Coded], dict[str, str]]:
     """The covariates that can enter, and why each of the others cannot."""
     coded: list[Coded] = []
@@ -81,9 +91,11 @@ def _code_all(
         result = _code(column, event, references.get(column.name))
         if isinstance(result, str):
             faults[column.name] = result
-        elif not is_identifiable(result.x, time, event):
+        elif not is_identifiable(result.x, time, event, strata):
             faults[column.name] = "it is constant among the patients at risk of an event"
-        elif not is_identifiable(np.hstack([each.x for each in [*coded, result]]), time, event):
+        elif not is_identifiable(
+            np.hstack([each.x for each in [*coded, result]]), time, event, strata
+        ):
             faults[column.name] = "it is collinear with the covariates before it"
         else:
             coded.append(result)

@@ -6,15 +6,15 @@ from types import MappingProxyType
 
 import numpy as np
 import polars as pl
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.survival.adjustment import Coded, Flags, adjustment
-from hpc_assets.survival.cox import cox_coefficients, standardise
-from hpc_assets.survival.efron import EfronLoss, Floats
-from hpc_assets.survival.inference import chi2_p, covariance, hazard_ratio, wald_interval
+from hpc_assets.survival.cox import standardise
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.inference import CoxFit, chi2_p, fit_cox, hazard_ratio, wald_interval
 from hpc_assets.survival.proportional_hazards import proportional_hazards
-from hpc_assets.survival.risk_sets import as_outcomes
+from hpc_assets.survival.risk_sets import as_outcomes, as_strata
 
 _EVENTS_PER_TERM = 10
 _LABELS = pl.Schema(
@@ -44,40 +44,44 @@ def cox_table(
     time: ArrayLike,
     event: ArrayLike,
     references: Mapping[str, str] = MappingProxyType({}),
+    strata: ArrayLike | None = None,
 ) -> CoxTable:
-    """The first column is the one of interest; another that cannot be estimated is left out."""
+    """The first column is the one of interest; another that cannot be estimated is left out.
+
+    With `strata`, each stratum has its own baseline hazard.
+    """
     if covariates.width == 0:
         raise ValueError("A Cox model needs at least one covariate.")
     times, events = as_outcomes(time, event, covariates.height)
-    chosen = adjustment(covariates, times, events, references)
-    times, events = times[chosen.is_complete], events[chosen.is_complete]
+    stratum = as_strata(strata, covariates.height)
+    chosen = adjustment(covariates, times, events, stratum, references)
+    times, events, stratum = (each[chosen.is_complete] for each in (times, events, stratum))
     # Standardising makes the checks on the fit independent of each covariate's units.
     scaled = standardise(np.hstack([each.x for each in chosen.covariates]))
-    beta, se = _fit(scaled.values, times, events)
+    beta, se, _ = _fit(scaled.values, times, events, stratum)
     labels = _labels(chosen.covariates, events)
     terms = labels.hstack(_estimates(beta / scaled.sd, se / scaled.sd))
-    tests = proportional_hazards(scaled.values, times, events, beta, terms["covariate"].to_list())
+    names = terms["covariate"].to_list()
+    tests = proportional_hazards(scaled.values, times, events, beta, names, stratum)
     n_events = int(events.sum())
     return CoxTable(
         terms, tests, len(times), n_events, chosen.notes + _cautions(terms, tests, n_events)
     )
 
 
-def _fit(x: Floats, time: Floats, event: Flags) -> tuple[Floats, Floats]:
-    """The coefficients and their standard errors."""
+def _fit(x: Floats, time: Floats, event: Flags, strata: NDArray[np.intp]) -> CoxFit:
     if event.sum() < x.shape[1]:
         raise NotEstimableError(
             f"The Cox model has {x.shape[1]} terms and only {event.sum()} events. "
             "Adjust for fewer covariates, or merge levels."
         )
-    beta = cox_coefficients(x, time, event, penalty=0)
-    if beta is None or (inverse := covariance(EfronLoss(x, time, event), x, beta)) is None:
+    if (fit := fit_cox(x, time, event, strata)) is None:
         raise NotEstimableError(
             "The Cox model does not converge to finite hazard ratios. The usual cause is a "
             "monotone likelihood: a covariate, or a combination, separates those with an event "
             "from those still at risk. Adjust for fewer covariates, merge levels or add patients."
         )
-    return beta, np.sqrt(np.diag(inverse))
+    return fit
 
 
 def _labels(covariates: list[Coded], event: Flags) -> pl.DataFrame:

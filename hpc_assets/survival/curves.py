@@ -1,13 +1,18 @@
-"""Kaplan-Meier curves and the log-rank test, by scikit-survival."""
+"""Kaplan-Meier curves, by scikit-survival, and the log-rank test."""
 
 from typing import NamedTuple
 
 import numpy as np
 import polars as pl
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.survival.risk_sets import as_groups, as_outcomes
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.inference import chi2_p
+from hpc_assets.survival.risk_sets import as_groups, as_outcomes, as_strata, members_of
+
+_LEAST_VARIANCE = 1e-10
+"""A contrast between groups with less variance than this holds only rounding."""
 
 
 class LogRank(NamedTuple):
@@ -43,29 +48,50 @@ def kaplan_meier(time: ArrayLike, event: ArrayLike) -> pl.DataFrame:
     )
 
 
-def log_rank(time: ArrayLike, event: ArrayLike, group: ArrayLike) -> LogRank:
-    """As R's `survdiff`: a group that is all censored before the first event does not count."""
-    from sksurv.compare import compare_survival
-    from sksurv.util import Surv
+def log_rank(
+    time: ArrayLike, event: ArrayLike, group: ArrayLike, strata: ArrayLike | None = None
+) -> LogRank:
+    """Log-rank test of equal survival between groups, within `strata` if there are any.
 
+    As in R's `survdiff`, a group that is wholly censored before the first event is ignored.
+    """
     times, events = as_outcomes(time, event, np.size(time))
     groups = as_groups(group, len(times))
     if not events.any():
         raise NotEstimableError(
             "No patient has an event, so there is no log-rank test. It needs longer follow-up."
         )
+    is_in_group = groups[:, None] == np.arange(groups.max() + 1)
+    parts = [
+        _surplus_events(times[at], events[at], is_in_group[at])
+        for at in members_of(as_strata(strata, len(times)))
+    ]
+    surplus, covariance = (np.sum(each, axis=0) for each in zip(*parts, strict=True))
+    variances, contrasts = np.linalg.eigh(covariance)
+    is_tested = variances > _LEAST_VARIANCE
+    if df := int(is_tested.sum()):
+        chi2 = float(np.sum((surplus @ contrasts[:, is_tested]) ** 2 / variances[is_tested]))
+        return LogRank(chi2, df, chi2_p(chi2, df))
     is_at_risk = times >= times[events].min()
-    times, events, groups = times[is_at_risk], events[is_at_risk], groups[is_at_risk]
-    df = len(np.unique(groups)) - 1
-    if df == 0:
-        raise NotEstimableError(
-            "The patients at risk of an event are all in one group, and the log-rank test needs "
-            "two. Check the grouping, or add patients."
-        )
-    if events.all() and np.ptp(times) == 0:
+    if np.ptp(groups[is_at_risk]) and events[is_at_risk].all() and not np.ptp(times[is_at_risk]):
         raise NotEstimableError(
             "Every patient at risk has the event at the same time, so the log-rank statistic has "
             "no variance. Check the time column."
         )
-    chi2, p = compare_survival(Surv.from_arrays(events, times), groups)
-    return LogRank(float(chi2), df, float(p))
+    raise NotEstimableError(
+        "The patients at risk of an event are all in one group, and the log-rank test needs "
+        "two. Check the grouping, or add patients."
+    )
+
+
+def _surplus_events(
+    time: Floats, event: NDArray[np.bool_], is_in_group: NDArray[np.bool_]
+) -> tuple[Floats, Floats]:
+    """Each group's observed less its expected events, and their hypergeometric covariance."""
+    days, deaths = np.unique(time[event], return_counts=True)
+    falling = np.argsort(-time)
+    n_at_risk = np.searchsorted(-time[falling], -days, side="right")
+    shares = is_in_group[falling].cumsum(axis=0)[n_at_risk - 1] / n_at_risk[:, None]
+    spread = deaths * (n_at_risk - deaths) / np.maximum(n_at_risk - 1, 1)
+    covariance = np.diag(spread @ shares) - (shares.T * spread) @ shares
+    return is_in_group[event].sum(axis=0) - deaths @ shares, covariance

@@ -1,15 +1,26 @@
 """Harrell's C and its bootstrap interval. A higher score predicts an earlier death."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.survival.bootstrap import percentile_interval, resamples
-from hpc_assets.survival.risk_sets import as_groups, as_outcomes, as_scores, risk_sets
+from hpc_assets.survival.risk_sets import (
+    as_groups,
+    as_outcomes,
+    as_scores,
+    as_strata,
+    members_of,
+    risk_sets,
+)
 
 TIED_WITHIN = 1e-8
 """Scores this close are tied, as in scikit-survival."""
 _MOST_COMPARED_DIRECTLY = 100_000
 """Pairs of patients. Beyond this, sorting is quicker than comparing them all."""
+_PRIOR_EVENTS = 5
+"""A site's risk is shrunk as if it had this many more events, all of them expected."""
 
 
 def harrell_c(
@@ -20,7 +31,7 @@ def harrell_c(
     With `strata`, only pairs within a stratum are compared, and their counts are pooled. Scores
     from the models of different folds share no scale, so a pair across folds would be noise.
     """
-    pairs = _PooledPairs(time, event, score, strata)
+    pairs = _Pairs(time, event, score, strata)
     return pairs.concordance(np.ones(pairs.patients, np.intp))
 
 
@@ -48,7 +59,7 @@ def bootstrap_c(
     strata: ArrayLike | None = None,
 ) -> tuple[float, float] | None:
     """The 95% percentile interval over resampled patients, of the draws that have a C."""
-    pairs = _PooledPairs(time, event, score, strata)
+    pairs = _Pairs(time, event, score, strata)
     return percentile_interval(map(pairs.concordance, resamples(pairs.patients, seed, draws)))
 
 
@@ -62,33 +73,73 @@ def c_difference(
     strata: ArrayLike | None = None,
 ) -> tuple[float, float, float] | None:
     """C(score) - C(other), and its 95% interval with both scored on the same resampled patients."""
-    first, second = (_PooledPairs(time, event, each, strata) for each in (score, other))
+    first, second = (_Pairs(time, event, each, strata) for each in (score, other))
+    return _paired_difference(first, second.concordance, seed, draws)
 
+
+def c_difference_to_site(
+    time: ArrayLike,
+    event: ArrayLike,
+    score: ArrayLike,
+    site: ArrayLike,
+    seed: int,
+    draws: int = 1000,
+    strata: ArrayLike | None = None,
+) -> tuple[float, float, float] | None:
+    """C(score) less the C of the site alone, and its paired 95% interval. No site model is needed.
+
+    The site's C is cross-validated by leaving out each pair. Two patients of different sites are
+    ranked by the observed over expected events of the other patients of their sites. Two patients
+    of one site are tied, since leaving each out would rank the one who lived longer as the riskier.
+    """
+    model = _Pairs(time, event, score, strata)
+    times, events = as_outcomes(time, event, model.patients)
+    sites, stratum = as_groups(site, len(times)), as_strata(strata, len(times))
+    risk = _risk_of_the_others(times, events, sites, stratum)
+    every = _Pairs(times, events, risk, stratum)
+    within = _Pairs(times, events, risk, stratum * len(times) + sites)
+
+    def site_concordance(copies: NDArray[np.intp]) -> float | None:
+        (halves, pairs), (halves_within, pairs_within) = every.count(copies), within.count(copies)
+        return (halves - halves_within + pairs_within) / (2 * pairs) if pairs else None
+
+    return _paired_difference(model, site_concordance, seed, draws)
+
+
+def _risk_of_the_others(
+    time: NDArray[np.float64],
+    event: NDArray[np.bool_],
+    site: NDArray[np.intp],
+    stratum: NDArray[np.intp],
+) -> NDArray[np.float64]:
+    """For each patient, the observed over expected events among the rest of their site."""
+    expected = np.zeros(len(time))
+    for at in members_of(stratum):
+        deaths = np.sort(time[at][event[at]])
+        n_at_risk = len(at) - np.searchsorted(np.sort(time[at]), deaths)
+        nelson_aalen = np.r_[0, np.cumsum(1 / n_at_risk)]
+        expected[at] = nelson_aalen[np.searchsorted(deaths, time[at], side="right")]
+    observed_in_rest = np.bincount(site, event)[site] - event
+    expected_in_rest = np.bincount(site, expected)[site] - expected
+    risk: NDArray[np.float64] = (observed_in_rest + _PRIOR_EVENTS) / (
+        expected_in_rest + _PRIOR_EVENTS
+    )
+    return risk
+
+
+def _paired_difference(
+    model: "_Pairs",
+    other_concordance: Callable[[NDArray[np.intp]], float | None],
+    seed: int,
+    draws: int,
+) -> tuple[float, float, float] | None:
     def difference(copies: NDArray[np.intp]) -> float | None:
-        c, other_c = first.concordance(copies), second.concordance(copies)
+        c, other_c = model.concordance(copies), other_concordance(copies)
         return None if c is None or other_c is None else c - other_c
 
-    estimate = difference(np.ones(first.patients, np.intp))
-    interval = percentile_interval(map(difference, resamples(first.patients, seed, draws)))
+    estimate = difference(np.ones(model.patients, np.intp))
+    interval = percentile_interval(map(difference, resamples(model.patients, seed, draws)))
     return None if estimate is None or interval is None else (estimate, *interval)
-
-
-class _PooledPairs:
-    def __init__(
-        self, time: ArrayLike, event: ArrayLike, score: ArrayLike, strata: ArrayLike | None
-    ) -> None:
-        scores = as_scores(score)
-        self.patients = n = len(scores)
-        times, events = as_outcomes(time, event, n)
-        stratum = np.zeros(n, np.intp) if strata is None else as_groups(strata, n)
-        members = (np.flatnonzero(stratum == each) for each in np.unique(stratum))
-        self._strata = [(at, _Pairs(times[at], events[at], scores[at])) for at in members]
-
-    def concordance(self, copies: NDArray[np.intp]) -> float | None:
-        """C when each patient appears `copies` times."""
-        counts = [pairs.count(copies[at]) for at, pairs in self._strata]
-        comparable = sum(pairs for _, pairs in counts)
-        return sum(halves for halves, _ in counts) / (2 * comparable) if comparable else None
 
 
 class _Pairs:
@@ -97,33 +148,47 @@ class _Pairs:
     Those who outlive a death are a prefix of the risk order. By its binary digits, a prefix splits
     into at most one block of each size 2^level. With every block sorted by score, the patients in
     it who score below the death are the difference of two running totals.
+
+    Strata follow one another in the risk order, and each ranks wholly above those after it. So the
+    patients of earlier strata are in a death's prefix, but never count as scoring below it.
     """
 
     def __init__(
-        self, time: NDArray[np.float64], event: NDArray[np.bool_], scores: NDArray[np.float64]
+        self, time: ArrayLike, event: ArrayLike, score: ArrayLike, strata: ArrayLike | None
     ) -> None:
-        n = len(scores)
-        self._sets = sets = risk_sets(time, event)
-        scores = scores[sets.order]
-        ranked = np.sort(scores)
-        rank = np.searchsorted(ranked, scores)
+        scores = as_scores(score)
+        self.patients = n = len(scores)
+        times, events = as_outcomes(time, event, n)
+        offset = as_strata(strata, n) * n
+        self._sets = sets = risk_sets(offset + np.searchsorted(np.sort(times), times) + 0.0, events)
+        scores, offset = scores[sets.order], offset[sets.order]
+        self._stratum_start = np.searchsorted(-offset, -offset[sets.deaths])
+        ranked, span = np.sort(scores), offset.max(initial=0) + n
+        rank = offset + np.searchsorted(ranked, scores)
         below = np.searchsorted(ranked, scores[sets.deaths] - TIED_WITHIN, side="left")
         not_above = np.searchsorted(ranked, scores[sets.deaths] + TIED_WITHIN, side="right")
+        limits = offset[sets.deaths] + [below, not_above]
         self._levels = []
         for level in range(n.bit_length()):
-            keys = (np.arange(n) >> level) * n + rank
+            keys = (np.arange(n) >> level) * span + rank
             order = np.argsort(keys)
             uses = np.flatnonzero(sets.outliving >> level & 1)
             block = (sets.outliving[uses] >> level) - 1
-            cuts = np.searchsorted(keys[order], block * n + [below[uses], not_above[uses]])
+            cuts = np.searchsorted(keys[order], block * span + limits[:, uses])
             self._levels.append((order, sets.deaths[uses], block << level, cuts))
+
+    def concordance(self, copies: NDArray[np.intp]) -> float | None:
+        """C when each patient appears `copies` times."""
+        halves, comparable = self.count(copies)
+        return halves / (2 * comparable) if comparable else None
 
     def count(self, copies: NDArray[np.intp]) -> tuple[int, int]:
         """Twice the concordant pairs plus the tied ones, and the comparable pairs."""
         copies = copies[self._sets.order]
         running = np.zeros(len(copies) + 1, np.intp)
         np.cumsum(copies, out=running[1:])
-        comparable = int(copies[self._sets.deaths] @ running[self._sets.outliving])
+        outliving = running[self._sets.outliving] - running[self._stratum_start]
+        comparable = int(copies[self._sets.deaths] @ outliving)
         halves = 0
         for order, deaths, start, (below, not_above) in self._levels:
             np.cumsum(copies[order], out=running[1:])

@@ -1,6 +1,7 @@
-"""Prediction at a fixed time: the AUC, absolute risks and their calibration."""
+"""Prediction at a fixed time: the AUC, absolute risks, their calibration and Brier score."""
 
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,7 +13,7 @@ from hpc_assets.survival.curves import kaplan_meier
 from hpc_assets.survival.efron import Floats
 from hpc_assets.survival.evaluation import TIED_WITHIN
 from hpc_assets.survival.inference import LEAST_EVENTS
-from hpc_assets.survival.risk_sets import as_outcomes, as_scores, risk_sets
+from hpc_assets.survival.risk_sets import as_outcomes, as_scores, as_strata, members_of, risk_sets
 
 _LEAST_FOLLOWED = 5
 _DRAWS_AT_ONCE = 50
@@ -25,6 +26,12 @@ _CALIBRATION = pl.Schema(
 )
 
 
+class Brier(NamedTuple):
+    brier: float
+    null_brier: float
+    """The score of the null model, which gives everyone these patients' Kaplan-Meier risk."""
+
+
 def time_auc(
     time: ArrayLike,
     event: ArrayLike,
@@ -32,28 +39,62 @@ def time_auc(
     horizon_days: float,
     seed: int,
     draws: int = 1000,
+    strata: ArrayLike | None = None,
 ) -> tuple[float, float, float]:
-    """The cumulative/dynamic AUC and its 95% interval. Each draw has its own censoring weights."""
+    """The cumulative/dynamic AUC and its 95% interval. Each draw has its own censoring weights.
+
+    With `strata`, only pairs within a stratum are compared, and each has its own censoring curve.
+    """
     scores = as_scores(score)
     times, events = as_outcomes(time, event, len(scores))
-    _check_horizon(horizon_days)
-    cases, controls = events[times <= horizon_days].sum(), (times > horizon_days).sum()
-    if cases < LEAST_EVENTS or controls < _LEAST_FOLLOWED:
+    _require_both_sides("AUC", times, events, horizon_days)
+    parts = [
+        (at, _CaseControlPairs(times[at], events[at], scores[at], horizon_days))
+        for at in members_of(as_strata(strata, len(scores)))
+    ]
+
+    def auc(copies: NDArray[np.intp]) -> list[float]:
+        right, total = np.sum([pairs.weigh(copies[:, at]) for at, pairs in parts], axis=0)
+        return list(map(float, right[total > 0] / total[total > 0]))
+
+    if not (estimate := auc(np.ones((1, len(scores)), np.intp))):
         raise NotEstimableError(
-            f"The AUC at day {horizon_days:g} needs {LEAST_EVENTS} events by then and "
-            f"{_LEAST_FOLLOWED} patients followed past it; there are {cases} and {controls}. "
-            f"Choose {'a later' if cases < LEAST_EVENTS else 'an earlier'} horizon or add patients."
+            f"No stratum has both an event by day {horizon_days:g} and a patient followed past "
+            "it, so there is no AUC. Choose another horizon or add patients."
         )
-    pairs = _CaseControlPairs(times, events, scores, horizon_days)
     copies, values = resamples(len(scores), seed, draws), []
     while batch := list(islice(copies, _DRAWS_AT_ONCE)):
-        values += pairs.auc(np.array(batch))
+        values += auc(np.array(batch))
     if (interval := percentile_interval(values)) is None:
         raise NotEstimableError(
             f"None of {draws} bootstrap draws has both an event by day {horizon_days:g} and a "
             "patient followed past it. Use more draws."
         )
-    return pairs.auc(np.ones((1, len(scores)), np.intp))[0], *interval
+    return estimate[0], *interval
+
+
+def brier_score(
+    time: ArrayLike,
+    event: ArrayLike,
+    predicted: ArrayLike,
+    horizon_days: float,
+    strata: ArrayLike | None = None,
+) -> Brier:
+    """The mean squared error of the predicted risk of an event by the horizon (Graf et al. 1999).
+
+    Patients whose outcome is known by then are weighted by the inverse of their chance of having
+    stayed uncensored. With `strata`, each stratum has its own censoring curve.
+    """
+    risks = _as_risks(predicted)
+    times, events = as_outcomes(time, event, len(risks))
+    _require_both_sides("Brier score", times, events, horizon_days)
+    weights = np.zeros(len(risks))
+    for at in members_of(as_strata(strata, len(risks))):
+        weights[at] = _censoring_weights(times[at], events[at], horizon_days)
+    has_happened = events & (times <= horizon_days)
+    observed = float(np.average(has_happened, weights=weights))
+    error = float(np.average((has_happened - risks) ** 2, weights=weights))
+    return Brier(brier=error, null_brier=observed * (1 - observed))
 
 
 def breslow(time: ArrayLike, event: ArrayLike, log_hazard: ArrayLike) -> pl.DataFrame:
@@ -98,11 +139,9 @@ def calibration(
     time: ArrayLike, event: ArrayLike, predicted: ArrayLike, horizon_days: float
 ) -> pl.DataFrame:
     """By bin of predicted risk: its mean, the events by the horizon, and 1 - Kaplan-Meier there."""
-    risks = as_scores(predicted)
+    risks = _as_risks(predicted)
     times, events = as_outcomes(time, event, len(risks))
     _check_horizon(horizon_days)
-    if ((risks < 0) | (risks > 1)).any():
-        raise ValueError("Predicted risks must lie between 0 and 1.")
     if len(risks) < _LEAST_IN_BIN:
         raise NotEstimableError(
             f"Calibration needs {_LEAST_IN_BIN} patients with an outcome, and there are "
@@ -124,6 +163,39 @@ def calibration(
 def _check_horizon(horizon_days: float) -> None:
     if not horizon_days >= 0:
         raise ValueError(f"The horizon must be 0 days or more, not {horizon_days}.")
+
+
+def _as_risks(predicted: ArrayLike) -> Floats:
+    risks = as_scores(predicted)
+    if ((risks < 0) | (risks > 1)).any():
+        raise ValueError("Predicted risks must lie between 0 and 1.")
+    return risks
+
+
+def _require_both_sides(
+    statistic: str, time: Floats, event: NDArray[np.bool_], horizon_days: float
+) -> None:
+    _check_horizon(horizon_days)
+    cases, controls = event[time <= horizon_days].sum(), (time > horizon_days).sum()
+    if cases < LEAST_EVENTS or controls < _LEAST_FOLLOWED:
+        raise NotEstimableError(
+            f"The {statistic} at day {horizon_days:g} needs {LEAST_EVENTS} events by then and "
+            f"{_LEAST_FOLLOWED} patients followed past it; there are {cases} and {controls}. "
+            f"Choose {'a later' if cases < LEAST_EVENTS else 'an earlier'} horizon or add patients."
+        )
+
+
+def _censoring_weights(time: Floats, event: NDArray[np.bool_], horizon_days: float) -> Floats:
+    """A patient censored by the horizon passes their weight on to all who are followed longer.
+
+    As in R's `rttright`, an event precedes a censoring on the same day.
+    """
+    order = np.lexsort((~event, time))
+    is_lost = (~event & (time <= horizon_days))[order]
+    followed_longer = np.maximum(np.arange(len(time))[::-1], 1)
+    weights = np.empty(len(time))
+    weights[order] = np.cumprod(1 + is_lost / followed_longer) * ~is_lost
+    return weights
 
 
 def _risk_bins(risks: Floats) -> list[NDArray[np.intp]]:
@@ -173,19 +245,24 @@ class _CaseControlPairs:
         self._below = np.searchsorted(rank[controls], rank[cases], side="left")
         self._not_above = np.searchsorted(rank[controls], rank[cases], side="right")
 
-    def auc(self, copies: NDArray[np.intp]) -> list[float]:
-        """For each row of `copies` that holds a case and a control."""
-        copies = copies[copies[:, self._cases].any(axis=1) & copies[:, self._controls].any(axis=1)]
-        weights = copies[:, self._cases] / self._uncensored(copies)
+    def weigh(self, copies: NDArray[np.intp]) -> Floats:
+        """For each row of `copies`, the weight of the pairs ranked rightly, and of all pairs."""
+        sums = np.zeros((2, len(copies)))
+        has_pairs = copies[:, self._cases].any(axis=1) & copies[:, self._controls].any(axis=1)
+        copies = copies[has_pairs]
+        uncensored = self._uncensored(copies)
+        # The controls weigh 1 / G at the horizon, which matters only between strata.
+        weights = copies[:, self._cases] / (uncensored[:, self._end_of_day] * uncensored[:, -1:])
         running = np.pad(copies[:, self._controls].cumsum(axis=1), ((0, 0), (1, 0)))
-        outranked = (running[:, self._below] + running[:, self._not_above]) / (2 * running[:, -1:])
-        values: list[float] = ((weights * outranked).sum(axis=1) / weights.sum(axis=1)).tolist()
-        return values
+        outranked = (running[:, self._below] + running[:, self._not_above]) / 2
+        sums[0, has_pairs] = (weights * outranked).sum(axis=1)
+        sums[1, has_pairs] = (weights * running[:, -1:]).sum(axis=1)
+        return sums
 
     def _uncensored(self, copies: NDArray[np.intp]) -> Floats:
-        """G at each case's time. Taking tied censorings one by one gives the same product."""
+        """G up to the horizon. Taking tied censorings one by one gives the same product."""
         leaving = copies[:, self._early]
         remaining = copies.sum(axis=1, keepdims=True) - leaving.cumsum(axis=1)
         staying = remaining / (remaining + leaving * self._is_censored)
         curve: Floats = staying.cumprod(axis=1)
-        return curve[:, self._end_of_day]
+        return curve

@@ -1,17 +1,19 @@
-"""Standard errors and Wald statistics of an unpenalised Cox fit, and whether they exist."""
+"""An unpenalised Cox fit, with or without strata: its standard errors, and whether they exist."""
 
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.survival.cox import standardise
-from hpc_assets.survival.efron import EfronLoss, Floats
+from hpc_assets.survival.efron import EfronLoss, Floats, Penalty, minimise
+from hpc_assets.survival.risk_sets import as_strata, members_of
 
 LEAST_EVENTS = 5
 """With fewer, a large-sample interval or test says nothing."""
 
-_Z_95 = NormalDist().inv_cdf(0.975)
+Z_95 = NormalDist().inv_cdf(0.975)
 _LEAST_EIGENVALUE = 1e-8
 """Of a correlation matrix. Below this, a column is a combination of the others."""
 _LEAST_INFORMATION = 1e-10
@@ -20,31 +22,87 @@ _SETTLED_WITHIN = 0.01
 """On the change in a log hazard ratio between two patients that one more Newton step makes."""
 
 
-def is_identifiable(x: Floats, time: Floats, event: NDArray[np.bool_]) -> bool:
-    """Whether the columns are independent among those at risk at the first event.
+class StratifiedLoss:
+    """Efron's loss, summed over strata that each have a baseline hazard of their own."""
+
+    def __init__(
+        self, x: Floats, time: Floats, event: NDArray[np.bool_], strata: ArrayLike | None = None
+    ) -> None:
+        self._parts = [
+            EfronLoss(x[at], time[at], event[at])
+            for at in members_of(as_strata(strata, len(x)))
+            if event[at].any()
+        ]
+        self.death_times = np.concatenate([part.death_times for part in self._parts])
+        self._cuts = np.cumsum([len(part.death_times) for part in self._parts])[:-1]
+
+    def value(self, beta: Floats, penalty: Penalty) -> float:
+        return sum(part.value(beta, 0) for part in self._parts) + float(penalty * beta @ beta) / 2
+
+    def derivatives(
+        self, beta: Floats, penalty: Penalty, weights: Floats | None = None
+    ) -> tuple[Floats, Floats]:
+        """The gradient and Hessian. `weights` scale each death's part, in `death_times` order."""
+        weights = np.ones(len(self.death_times)) if weights is None else weights
+        gradient, hessian = penalty * beta, penalty * np.eye(len(beta))
+        for part, own in zip(self._parts, np.split(weights, self._cuts), strict=True):
+            slope, curvature = part.derivatives(beta, 0, own)
+            gradient, hessian = gradient + slope, hessian + curvature
+        return gradient, hessian
+
+
+class CoxFit(NamedTuple):
+    beta: Floats
+    se: Floats
+    loss: float
+    """The negative log partial likelihood."""
+
+
+def fit_cox(
+    x: Floats,
+    time: Floats,
+    event: NDArray[np.bool_],
+    strata: ArrayLike | None = None,
+    penalty: Penalty = 0,
+) -> CoxFit | None:
+    """Fits standardised covariates. None means that the likelihood has no finite maximum.
+
+    Newton's method also stops on a monotone likelihood, once it has flattened out. There each step
+    still moves some log hazard ratio by 1 or more, whereas at a maximum it moves next to nothing.
+    """
+    loss = StratifiedLoss(x, time, event, strata)
+    with np.errstate(all="ignore"):
+        if (beta := minimise(loss, penalty, np.zeros(x.shape[1]))) is None:
+            return None
+        gradient, information = loss.derivatives(beta, penalty)
+    least = _LEAST_INFORMATION * len(loss.death_times)
+    if not np.isfinite(information).all() or (np.linalg.eigvalsh(information) < least).any():
+        return None
+    covariance = np.linalg.inv(information)
+    if not np.ptp(x @ covariance @ gradient) < _SETTLED_WITHIN:
+        return None
+    return CoxFit(beta, np.sqrt(np.diag(covariance)), loss.value(beta, penalty))
+
+
+def is_identifiable(
+    x: Floats, time: Floats, event: NDArray[np.bool_], strata: ArrayLike | None = None
+) -> bool:
+    """Whether the columns are independent among those at risk at each stratum's first event.
 
     The partial likelihood sees no one else, and every later risk set lies within that one.
     """
-    scaled = standardise(x[time >= time[event].min()])
+    at_risk = [
+        x[at][time[at] >= time[at][event[at]].min()]
+        for at in members_of(as_strata(strata, len(x)))
+        if event[at].any()
+    ]
+    # Only differences within a stratum count, so all strata are moved to the same mean.
+    mean = at_risk[0].mean(axis=0)
+    scaled = standardise(np.vstack([part - part.mean(axis=0) + mean for part in at_risk]))
     if not scaled.is_varying.all():
         return False
     correlation = scaled.values.T @ scaled.values / (len(scaled.values) - 1)
     return bool(np.linalg.eigvalsh(correlation)[0] > _LEAST_EIGENVALUE)
-
-
-def covariance(loss: EfronLoss, x: Floats, beta: Floats) -> Floats | None:
-    """The inverse of the observed information; None if `beta` is not a finite maximum.
-
-    Optimisers also stop on a monotone likelihood, once it has flattened out. There each Newton step
-    still moves some log hazard ratio by 1 or more, whereas at a maximum it moves next to nothing.
-    """
-    with np.errstate(all="ignore"):
-        gradient, information = loss.derivatives(beta, 0)
-    least = _LEAST_INFORMATION * len(loss.death_times)
-    if not np.isfinite(information).all() or np.linalg.eigvalsh(information)[0] < least:
-        return None
-    inverse = np.linalg.inv(information).astype(np.float64)
-    return inverse if np.ptp(x @ inverse @ gradient) < _SETTLED_WITHIN else None
 
 
 def hazard_ratio(beta: float) -> float | None:
@@ -54,7 +112,7 @@ def hazard_ratio(beta: float) -> float | None:
 
 def wald_interval(beta: float, se: float) -> tuple[float | None, float | None]:
     """The 95% limits of the hazard ratio."""
-    return hazard_ratio(beta - _Z_95 * se), hazard_ratio(beta + _Z_95 * se)
+    return hazard_ratio(beta - Z_95 * se), hazard_ratio(beta + Z_95 * se)
 
 
 def chi2_p(chi2: float, df: int) -> float:

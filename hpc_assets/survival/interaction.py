@@ -7,11 +7,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.survival.cox import standardise
-from hpc_assets.survival.efron import EfronLoss, Floats, minimise
+from hpc_assets.survival.efron import Floats
 from hpc_assets.survival.inference import (
     LEAST_EVENTS,
+    CoxFit,
     chi2_p,
-    covariance,
+    fit_cox,
     hazard_ratio,
     is_identifiable,
     wald_interval,
@@ -77,11 +78,7 @@ def _design(x: Floats, arm: Floats, time: Floats, event: NDArray[np.bool_]) -> F
     return design
 
 
-def _fit(x: Floats, time: Floats, event: NDArray[np.bool_]) -> tuple[Floats, Floats, float]:
-    """The coefficients, their standard errors and the negative log partial likelihood."""
-    loss = EfronLoss(x, time, event)
-    with np.errstate(all="ignore"):
-        beta = minimise(loss, 0, np.zeros(x.shape[1]))
-    if beta is None or (inverse := covariance(loss, x, beta)) is None:
+def _fit(x: Floats, time: Floats, event: NDArray[np.bool_]) -> CoxFit:
+    if (fit := fit_cox(x, time, event)) is None:
         raise NotEstimableError(_NOT_FINITE)
-    return beta, np.sqrt(np.diag(inverse)), loss.value(beta, 0)
+    return fit

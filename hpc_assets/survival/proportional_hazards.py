@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.survival.curves import kaplan_meier
-from hpc_assets.survival.efron import EfronLoss, Floats
-from hpc_assets.survival.inference import chi2_p
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.inference import StratifiedLoss, chi2_p
 
 _SCHEMA = pl.Schema(
     {"covariate": pl.String(), "chi2": pl.Float64(), "df": pl.Int64(), "p": pl.Float64()}
@@ -22,13 +22,18 @@ _LEAST_SHARE = 1e-10
 
 
 def proportional_hazards(
-    x: Floats, time: Floats, event: NDArray[np.bool_], beta: Floats, covariates: Sequence[str]
+    x: Floats,
+    time: Floats,
+    event: NDArray[np.bool_],
+    beta: Floats,
+    covariates: Sequence[str],
+    strata: ArrayLike | None = None,
 ) -> pl.DataFrame:
     """A row for each covariate, then the global test. `covariates` names each column's own.
 
     `chi2` and `p` are null where the event times are too few to show a trend.
     """
-    loss = EfronLoss(x, time, event)
+    loss = StratifiedLoss(x, time, event, strata)
     g = _transformed(time, event, loss.death_times)
     _, information = loss.derivatives(beta, 0)
     score, cross = loss.derivatives(beta, 0, g)

@@ -44,6 +44,16 @@ def as_groups(label: ArrayLike, patients: int) -> NDArray[np.intp]:
     return np.unique(labels, return_inverse=True)[1]
 
 
+def as_strata(strata: ArrayLike | None, patients: int) -> NDArray[np.intp]:
+    """Numbers the strata from 0. Without any, all patients are in one."""
+    return np.zeros(patients, np.intp) if strata is None else as_groups(strata, patients)
+
+
+def members_of(strata: NDArray[np.intp]) -> list[NDArray[np.intp]]:
+    """The positions of each stratum's patients."""
+    return [np.flatnonzero(strata == each) for each in np.unique(strata)]
+
+
 def risk_sets(time: NDArray[np.float64], event: NDArray[np.bool_]) -> RiskSets:
     order = np.lexsort((event, -time))
     deaths = np.flatnonzero(event[order])

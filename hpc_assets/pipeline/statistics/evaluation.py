@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -12,36 +13,67 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import COHORTS, OUTCOMES
 from hpc_assets.pipeline.models.cox import CHOSEN_MODEL
 from hpc_assets.pipeline.models.further_models import ARM_MODELS, BASELINE_MODELS
-from hpc_assets.pipeline.models.model_data import BASELINES
 from hpc_assets.pipeline.statistics.validation import (
     GROUP,
     GROUP_KEY,
+    KIND,
+    MODEL,
     VALIDATION_SCORES,
     Scored,
     scored_groups,
 )
-from hpc_assets.survival.evaluation import bootstrap_c, c_difference, harrell_c
+from hpc_assets.survival.evaluation import (
+    bootstrap_c,
+    c_difference,
+    c_difference_to_site,
+    harrell_c,
+)
 from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.shared_training import widened
 
 _CHECK = "cohorts_can_be_evaluated"
+_SITE_CHECK = "image_beats_site"
+_BASELINES = ("clinical", "site")
+_Row = dict[str, Any]
 
 EVALUATION = Table(
     "evaluation",
-    "How well each model ranks each cohort's outcomes.",
+    "How well each model ranks each cohort's outcomes. Later patients have rows once they have "
+    f"{LEAST_EVENTS} events.",
     (
         c.COHORT,
-        c.MODEL,
+        MODEL,
         c.ENDPOINT,
         replace(
-            c.KIND,
-            description=f"{c.KIND.description} `selection`: the cross-validation score that chose "
-            "the model, which is optimistic.",
+            KIND,
+            description=f"{KIND.description} `selection`: the final model's C-index in the "
+            "cross-validation that chose it, which is optimistic.",
         ),
         replace(c.N_PATIENTS, description="Patients evaluated."),
         c.N_EVENTS,
-        Column("c_index", "DOUBLE", "Harrell's C; if nested, over pairs within a fold.", True),
+        Column(
+            "c_index",
+            "DOUBLE",
+            "Harrell's C, over pairs within a fold if nested, and within an arm if external.",
+            True,
+        ),
         Column("c_low", "DOUBLE", "Start of the 95% bootstrap interval, widened if nested.", True),
         Column("c_high", "DOUBLE", "Its end.", True),
+        Column(
+            "c_within_site",
+            "DOUBLE",
+            "Harrell's C over those pairs that also share a site, which differences between sites "
+            "cannot raise. It is null with fewer than two sites, and for the model `site`.",
+        ).later(),
+        Column("c_within_site_low", "DOUBLE", "Start of its interval, widened if nested.").later(),
+        Column("c_within_site_high", "DOUBLE", "End of its interval.").later(),
+        Column("n_sites", "INTEGER", "Sites among the evaluated patients.").later(),
+        Column(
+            "n_arms",
+            "INTEGER",
+            "Arms that an external validation pools and is stratified by; otherwise 1. Patients "
+            "without an arm count as one.",
+        ).later(),
     ),
     key=("cohort", "model", "endpoint", "kind"),
 )
@@ -57,6 +89,13 @@ C_DIFFERENCES = Table(
         Column("difference", "DOUBLE", "Above 0, the model ranks better. The bootstrap is paired."),
         c.LOW,
         c.HIGH,
+        Column("baseline_c_index", "DOUBLE", "The baseline's C-index in these patients.").later(),
+        Column(
+            "is_yardstick",
+            "BOOLEAN",
+            "No fitted `site` model scores these patients, so the site's C-index was "
+            "cross-validated among them, by leaving out each pair.",
+        ).later(),
     ),
     key=(*GROUP_KEY, "baseline"),
 )
@@ -68,25 +107,36 @@ C_DIFFERENCES = Table(
     reads=(VALIDATION_SCORES, COHORTS, CHOSEN_MODEL, BASELINE_MODELS, ARM_MODELS),
     also_reads=lambda study: (OUTCOMES,) if study.bundle else (),
     settings=("discovery", "seed", "survival.endpoint", "survival.bootstrap_draws"),
-    checks={_CHECK: "Every other cohort has scored patients with events."},
-    version=2,
+    checks={
+        _CHECK: "Every other cohort has scored patients with events.",
+        _SITE_CHECK: "Where there are several sites, model `hpc` has a higher C-index than the "
+        "site alone, and the interval of that lead or of its C-index within site excludes chance.",
+    },
+    version=3,
 )
 def evaluation(work: Work) -> None:
-    """Harrell's C of each model, nested and external, and its lead over the baselines."""
-    groups = {(group.cohort, group.model): group for group in scored_groups(work)}
+    """Harrell's C of each model, overall and within site, and its lead over the baselines."""
+    groups = {(group.cohort, group.model, group.kind): group for group in scored_groups(work)}
     if work.read(CHOSEN_MODEL)["alpha"].count():
         for cohort in _external_cohorts(work):
-            nobody = Scored(cohort, "hpc", "external", VALIDATION_SCORES.empty())
-            groups.setdefault((cohort, "hpc"), nobody)
-    rows = [*_selection_scores(work), *(_c_index(work, groups[key]) for key in sorted(groups))]
-    differences = [
-        _difference(work, group, groups[group.cohort, baseline])
-        for group in groups.values()
-        for baseline in BASELINES
-        if group.model not in BASELINES and (group.cohort, baseline) in groups
-    ]
-    work.write(EVALUATION, EVALUATION.from_rows(rows))
-    work.write(C_DIFFERENCES, C_DIFFERENCES.from_rows(list(filter(None, differences))))
+            key = (cohort, "hpc", "external")
+            groups.setdefault(key, Scored(*key, VALIDATION_SCORES.empty()))
+    rows, differences = list(_selection_scores(work)), []
+    for _, group in sorted(groups.items()):
+        rows.append(_c_indices(work, group))
+        if group.model in _BASELINES:
+            continue
+        # A model fitted within a cohort would have an unfair start on a baseline fitted elsewhere.
+        clinical, site = (groups.get((group.cohort, name, group.kind)) for name in _BASELINES)
+        over_site = _difference(work, group, site) if site else _over_yardstick(work, group)
+        differences += [_difference(work, group, clinical) if clinical else None, over_site]
+        if group.model == "hpc" and over_site:
+            _check_against_site(work, group, rows[-1], over_site)
+    work.write(EVALUATION, pl.DataFrame(rows, EVALUATION.schema))
+    work.write(C_DIFFERENCES, pl.DataFrame(list(filter(None, differences)), C_DIFFERENCES.schema))
+    later = work.read(VALIDATION_SCORES).filter(model="hpc", kind="later")
+    if later.height:
+        work.facts.update(later_patients=later.height, later_events=int(later["event"].sum()))
 
 
 def _external_cohorts(work: Work) -> pl.Series:
@@ -96,55 +146,105 @@ def _external_cohorts(work: Work) -> pl.Series:
     return work.read(COHORTS).filter(is_discovery=False)["cohort"]
 
 
-def _selection_scores(work: Work) -> Iterator[tuple[object, ...]]:
+def _selection_scores(work: Work) -> Iterator[_Row]:
     if work.study.bundle:
         return
     hpc = work.read(CHOSEN_MODEL).with_columns(cohort=pl.lit(work.cohort), model=pl.lit("hpc"))
     for models in (hpc, work.read(BASELINE_MODELS), work.read(ARM_MODELS)):
-        for row in models.drop_nulls("alpha").iter_rows(named=True):
-            score = (row["n_patients"], row["n_events"], row["selection_c_index"], None, None)
-            yield (row["cohort"], row["model"], row["endpoint"], "selection", *score)
-
-
-def _c_index(work: Work, group: Scored) -> tuple[object, ...]:
-    settings, (time, event), score = work.study.survival, group.outcomes, group.rows["log_hazard"]
-    c_index = interval = None
-    if event.sum() >= LEAST_EVENTS:
-        c_index = harrell_c(time, event, score, group.strata)
-        interval = bootstrap_c(
-            time, event, score, work.study.seed, settings.bootstrap_draws, group.strata
+        yield from (
+            models.drop_nulls("alpha")
+            .select(
+                "cohort", "model", "endpoint", "n_patients", "n_events", c_index="selection_c_index"
+            )
+            .with_columns(kind=pl.lit("selection"))
+            .to_dicts()
         )
-    if c_index is None:
+
+
+def _c_indices(work: Work, group: Scored) -> _Row:
+    endpoint, (time, event) = work.study.survival.endpoint, group.outcomes
+    row: _Row = {**group.key, **group.counts, "endpoint": endpoint}
+    row |= {"n_sites": group.n_sites, "n_arms": max(group.arms.n_unique(), 1)}
+    row["c_index"], row["c_low"], row["c_high"] = _c_index(work, group, group.strata)
+    if group.n_sites > 1 and group.model != "site":
+        row["c_within_site"], row["c_within_site_low"], row["c_within_site_high"] = _c_index(
+            work, group, group.site_strata
+        )
+    if row["c_index"] is None:
         message = (
             f"No C-index for {group.model}: {len(time)} independent patients have a score and an "
-            f"outcome for '{settings.endpoint}', with {event.sum()} events, and it needs "
+            f"outcome for '{endpoint}', with {event.sum()} events, and it needs "
             f"{LEAST_EVENTS} that others outlive. Check the clinical table."
         )
-        work.report(_CHECK, Problem(group.cohort, message))
-    limits = (
-        group.interval(c_index, *interval) if c_index is not None and interval else (None, None)
-    )
-    found = (len(time), event.sum(), c_index, *limits)
-    return (group.cohort, group.model, settings.endpoint, group.kind, *found)
+        group.report(work, _CHECK, Problem(group.cohort, message))
+    return row
 
 
-def _difference(work: Work, group: Scored, baseline: Scored) -> tuple[object, ...] | None:
+def _c_index(
+    work: Work, group: Scored, strata: pl.Series
+) -> tuple[float | None, float | None, float | None]:
+    """Harrell's C over the pairs within `strata`, and its limits."""
+    (time, event), score, study = group.outcomes, group.rows["log_hazard"], work.study
+    if event.sum() < LEAST_EVENTS or (c_index := harrell_c(time, event, score, strata)) is None:
+        return None, None, None
+    limits = bootstrap_c(time, event, score, study.seed, study.survival.bootstrap_draws, strata)
+    return (c_index, *group.interval(c_index, *limits)) if limits else (c_index, None, None)
+
+
+def _difference(work: Work, group: Scored, baseline: Scored) -> _Row | None:
     theirs = baseline.rows.select("patient_id", theirs="log_hazard")
     both = replace(group, rows=group.rows.join(theirs, on="patient_id", maintain_order="left"))
-    (time, event), study = both.outcomes, work.study
-    # A model fitted within a cohort would have an unfair start on a baseline fitted elsewhere.
-    if event.sum() < LEAST_EVENTS or group.kind != baseline.kind:
+    if both.counts["n_events"] < LEAST_EVENTS:
         return None
+    scores, draws = both.rows["log_hazard", "theirs"], work.study.survival.bootstrap_draws
     found = c_difference(
-        time,
-        event,
-        both.rows["log_hazard"],
-        both.rows["theirs"],
-        study.seed,
-        study.survival.bootstrap_draws,
-        both.strata,
+        *both.outcomes, scores["log_hazard"], scores["theirs"], work.study.seed, draws, both.strata
     )
-    labels = (group.cohort, group.model, group.kind, baseline.model)
-    if found is None:
+    return found and _difference_row(both, baseline.model, *found, is_yardstick=False)
+
+
+def _over_yardstick(work: Work, group: Scored) -> _Row | None:
+    """The lead over the site alone, among patients whom no fitted `site` model scores."""
+    if ":" in group.model or group.n_sites < 2 or group.counts["n_events"] < LEAST_EVENTS:
         return None
-    return (*labels, len(time), event.sum(), found[0], *both.interval(*found, bounds=(-1, 1)))
+    score, site = group.rows["log_hazard"], group.rows["site_stratum"].fill_null("")
+    draws = work.study.survival.bootstrap_draws
+    found = c_difference_to_site(*group.outcomes, score, site, work.study.seed, draws, group.strata)
+    return found and _difference_row(group, "site", *found, is_yardstick=True)
+
+
+def _difference_row(
+    group: Scored, baseline: str, difference: float, low: float, high: float, is_yardstick: bool
+) -> _Row:
+    # The yardstick is cross-validated, so it shares training patients as nested scores do.
+    low, high = (widened if is_yardstick else group.interval)(difference, low, high, (-1, 1))
+    c_index = harrell_c(*group.outcomes, group.rows["log_hazard"], group.strata)
+    return {
+        **group.key,
+        **group.counts,
+        "baseline": baseline,
+        "difference": difference,
+        "low": low,
+        "high": high,
+        "baseline_c_index": None if c_index is None else c_index - difference,
+        "is_yardstick": is_yardstick,
+    }
+
+
+def _check_against_site(work: Work, group: Scored, scores: _Row, lead: _Row) -> None:
+    """A model that has learnt only the site leads it half of the time, so a lead needs evidence."""
+    ranks_within_sites = (scores.get("c_within_site_low") or 0) > 0.5
+    if group.n_sites < 2 or (lead["difference"] > 0 and (lead["low"] > 0 or ranks_within_sites)):
+        return
+    site_c = lead["baseline_c_index"]
+    message = (
+        f"The site alone ranks patients {'about' if lead['difference'] > 0 else 'at least'} as "
+        f"well as the HPC model: its C-index is {site_c:.3f} against "
+        f"{site_c + lead['difference']:.3f}, and the interval of the model's lead is "
+        f"{lead['low']:+.3f} to {lead['high']:+.3f}."
+    )
+    if (within := scores.get("c_within_site")) is not None:
+        verdict = "better than chance" if ranks_within_sites else "not shown to beat chance"
+        message += f" Within a site the model's C-index is {within:.3f}, which is {verdict}."
+    message += " Report the C-index within site, and the tests that are stratified by site."
+    group.report(work, _SITE_CHECK, Problem(str(group), message))

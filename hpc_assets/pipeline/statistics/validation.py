@@ -1,28 +1,42 @@
 """The scores on which every curve, test and C-index rests: none saw its patient's outcome."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 
 import polars as pl
 
-from hpc_assets.errors import Problem
-from hpc_assets.lake.schema import Table
+from hpc_assets.errors import NotEstimableError, Problem
+from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.overlap import overlap_problems, shared_patients
-from hpc_assets.pipeline.inputs.training_set import TRAINING_SET, follow_up
+from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS, TRAINING_SET, follow_up
 from hpc_assets.pipeline.models.nested import NESTED_SCORES
 from hpc_assets.pipeline.models.risk import RISK_SCORES
+from hpc_assets.survival.inference import LEAST_EVENTS
 from hpc_assets.survival.shared_training import widened
 
-GROUP = (c.COHORT, c.MODEL, c.KIND)
-GROUP_KEY = ("cohort", "model")
+MODEL = replace(
+    c.MODEL,
+    description="`hpc`, on HPC compositions; `hpc:ARM`, on those of one arm; `combined`, on HPC "
+    "compositions and the clinical covariates together; `clinical` or `site`, a baseline.",
+)
+KIND = replace(
+    c.KIND,
+    description="`nested`: each patient is scored by a model chosen and fitted without their fold. "
+    "`external`: by the final model, which saw no one of this cohort. `later`: discovery patients "
+    "who arrived after the training set was pinned, by the final model.",
+)
+GROUP = (c.COHORT, MODEL, KIND)
+GROUP_KEY = ("cohort", "model", "kind")
+_PATIENT = ["cohort", "patient_id"]
 
 VALIDATION_SCORES = Table(
     "validation_scores",
     "Scores that no fit to the patient's outcome has touched, beside that outcome. Use these to "
-    "test a model. Log hazards compare only within a `held_out_fold`.",
+    "test a model. Log hazards compare only within a `kind` and a `held_out_fold`.",
     (
         *GROUP,
         c.PATIENT_ID,
@@ -31,6 +45,16 @@ VALIDATION_SCORES = Table(
         c.RISK_GROUP,
         c.TIME_DAYS,
         c.EVENT,
+        Column(
+            "site_stratum",
+            "VARCHAR",
+            "The site, for statistics within a site. Patients without one form one stratum.",
+        ).later(),
+        Column(
+            "arm_stratum",
+            "VARCHAR",
+            "The arm in lower case, if `external`. Statistics compare patients within an arm.",
+        ).later(),
     ),
     key=(*GROUP_KEY, "patient_id"),
 )
@@ -39,36 +63,43 @@ VALIDATION_SCORES = Table(
 @Step(
     group="survival",
     writes=(VALIDATION_SCORES,),
-    reads=(NESTED_SCORES, RISK_SCORES, OUTCOMES, PATIENTS, SLIDES, TRAINING_SET),
+    reads=(NESTED_SCORES, RISK_SCORES, OUTCOMES, PATIENTS, SLIDES, TRAINING_SET, TRAINING_PATIENTS),
     only_fold="all",
     settings=("discovery", "survival.endpoint", "survival.validation_arms"),
     checks={
-        "cohorts_are_independent": "No patient of another cohort is in the training set.",
+        "cohorts_are_independent": "No external or later patient is in the training set.",
         "cohorts_can_be_evaluated": "Every validation arm exists, and every patient has an arm.",
     },
+    version=2,
 )
 def validation_scores(work: Work) -> None:
-    """Nested scores for training patients, and final scores for the other cohorts' chosen arms."""
+    """Nested scores for training patients, and final scores for later and external patients."""
     scores = (
         work.read(RISK_SCORES)
         .filter(~pl.col("model").str.contains(":"))
         .drop("fold", "is_training")
+        .join(follow_up(work, OUTCOMES), on=_PATIENT)
     )
-    external = (
-        _external_patients(work, cohort)
-        .join(scores, on=["cohort", "patient_id"])
-        .join(follow_up(work, OUTCOMES), on=["cohort", "patient_id"])
-        .with_columns(kind=pl.lit("external"))
+    discovery = work.study.discovery
+    unseen = (
+        _later_patients(work) if cohort == discovery else _external_patients(work, cohort)
         for cohort in work.study.cohorts
-        if cohort != work.study.discovery
     )
-    nested = work.read(NESTED_SCORES).with_columns(kind=pl.lit("nested"))
-    work.write_parts(VALIDATION_SCORES, [nested, *external])
+    others = work.read(PATIENTS).filter(pl.col("cohort") != discovery)
+    sites = pl.concat([work.read(TRAINING_PATIENTS), others]).select(*_PATIENT, site_stratum="site")
+    nested = work.read(NESTED_SCORES).join(sites, on=_PATIENT, how="left")
+    work.write_parts(
+        VALIDATION_SCORES,
+        [
+            nested.with_columns(kind=pl.lit("nested")),
+            *(patients.join(scores, on=_PATIENT) for patients in unseen),
+        ],
+    )
 
 
 @dataclass(frozen=True)
 class Scored:
-    """One model's patients in one cohort."""
+    """One model's patients of one kind of validation in one cohort."""
 
     cohort: str
     model: str
@@ -79,12 +110,47 @@ class Scored:
         return f"{self.model} in {self.cohort}"
 
     @property
+    def key(self) -> dict[str, str]:
+        return {"cohort": self.cohort, "model": self.model, "kind": self.kind}
+
+    @property
     def outcomes(self) -> tuple[pl.Series, pl.Series]:
         return self.rows["time_days"], self.rows["event"]
 
     @property
-    def strata(self) -> pl.Series | None:
+    def counts(self) -> dict[str, int]:
+        return {"n_patients": self.rows.height, "n_events": int(self.rows["event"].sum())}
+
+    @property
+    def is_of_image_alone(self) -> bool:
+        return self.model.startswith("hpc")
+
+    @property
+    def n_sites(self) -> int:
+        return self.rows["site_stratum"].drop_nulls().n_unique()
+
+    @property
+    def folds(self) -> pl.Series | None:
         return self.rows["held_out_fold"] if self.kind == "nested" else None
+
+    @property
+    def arms(self) -> pl.Series:
+        return self._numbered("arm_stratum")
+
+    @property
+    def strata(self) -> pl.Series:
+        """Patients are compared only within a fold if nested, and within an arm if external."""
+        return self._numbered("held_out_fold", "arm_stratum")
+
+    @property
+    def site_strata(self) -> pl.Series:
+        """The same strata, each divided by site."""
+        return self._numbered("held_out_fold", "arm_stratum", "site_stratum")
+
+    def _numbered(self, *columns: str) -> pl.Series:
+        return self.rows.select(pl.int_range(pl.len()).alias("row"), *columns).select(
+            pl.col("row").min().over(columns)
+        )["row"]
 
     def interval(
         self, estimate: float, low: float, high: float, bounds: tuple[float, float] = (0, 1)
@@ -93,13 +159,26 @@ class Scored:
         return widened(estimate, low, high, bounds) if self.kind == "nested" else (low, high)
 
     def label(self, frame: pl.DataFrame) -> pl.DataFrame:
-        names = ("cohort", "model", "kind")
-        return frame.with_columns(**{name: pl.lit(getattr(self, name)) for name in names})
+        return frame.with_columns(**{name: pl.lit(value) for name, value in self.key.items()})
+
+    def report(self, work: Work, check: str, *problems: Problem) -> None:
+        """Later patients fail no check, since it is normal for them to be few."""
+        if self.kind != "later":
+            work.report(check, *problems)
+
+    def attempt(self, work: Work, check: str, subject: str = "") -> AbstractContextManager[None]:
+        """As `Work.attempt`, but later patients fail no check."""
+        if self.kind == "later":
+            return suppress(NotEstimableError)
+        return work.attempt(check, subject or str(self))
 
 
 def scored_groups(work: Work) -> Iterator[Scored]:
-    parts = work.read(VALIDATION_SCORES).partition_by("cohort", "model", "kind", as_dict=True)
-    return (Scored(cohort, model, kind, rows) for (cohort, model, kind), rows in parts.items())
+    """Every model's patients by cohort and kind, but for later patients with too few events."""
+    parts = work.read(VALIDATION_SCORES).partition_by(*GROUP_KEY, as_dict=True)
+    for (cohort, model, kind), rows in parts.items():
+        if kind != "later" or rows["event"].sum() >= LEAST_EVENTS:
+            yield Scored(cohort, model, kind, rows)
 
 
 def pooled_score() -> pl.Expr:
@@ -121,8 +200,22 @@ def _external_patients(work: Work, cohort: str) -> pl.DataFrame:
     _report_unknown_arms(work, patients)
     is_independent = ~pl.col("patient_id").is_in(list(shared))
     return patients.filter(is_in_validation_arms(work), is_independent).select(
-        "cohort", "patient_id"
+        *_PATIENT,
+        kind=pl.lit("external"),
+        site_stratum="site",
+        arm_stratum=pl.col("arm").str.to_lowercase(),
     )
+
+
+def _later_patients(work: Work) -> pl.DataFrame:
+    """Discovery patients who share neither an id nor a slide's bytes with the training set."""
+    cohort, pinned = work.study.discovery, work.read(TRAINING_SET)
+    shared = shared_patients(work.read(SLIDES).filter(cohort=cohort), pinned)
+    pinned_ids = set(pinned["patient_id"])
+    twins = {patient: twin for patient, twin in shared.items() if patient not in pinned_ids}
+    work.report("cohorts_are_independent", *overlap_problems(cohort, twins))
+    patients = work.read(PATIENTS).filter(~pl.col("patient_id").is_in(list(shared)), cohort=cohort)
+    return patients.select(*_PATIENT, kind=pl.lit("later"), site_stratum="site")
 
 
 def _report_unknown_arms(work: Work, patients: pl.DataFrame) -> None:

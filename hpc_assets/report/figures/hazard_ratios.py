@@ -11,14 +11,20 @@ import polars as pl
 from hpc_assets.report.figures.colours import BLUE, INK, MUTED, RED
 from hpc_assets.report.figures.forest import WIDEST_LABEL, Row, forest
 from hpc_assets.report.figures.listing import (
+    ADJUSTMENTS,
     KINDS,
     by_model,
     drawing,
     endpoint_name,
     hpc_name,
+    in_adjustment_order,
+    in_order,
     model_name,
+    patients_name,
+    with_patients_name,
 )
 from hpc_assets.report.figures.numbers import count, counted, number, p_value, with_interval
+from hpc_assets.report.figures.scales import model_dots
 from hpc_assets.report.figures.sheet import Heading, Sheet, dot
 from hpc_assets.report.results import Drawing, Results
 
@@ -44,20 +50,52 @@ _MOST_HPCS = 12
 
 
 def hazard_ratio_drawings(results: Results) -> Iterator[Drawing]:
+    of_image = results.read("score_tests").filter(pl.col("model").str.starts_with("hpc"))
+    if not of_image.is_empty():
+        ordered = with_patients_name(in_order(results, in_adjustment_order(of_image)))
+        yield drawing(
+            results,
+            partial(draw_score_tests, ordered),
+            name="score_tests",
+            title="The continuous image score, alone and adjusted",
+            subtitle=endpoint_name(results),
+            caption="The hazard ratio per standard deviation of each HPC model's score, with its "
+            "95% interval and the p-value of the likelihood-ratio test. A score that only reflects "
+            "the site, or the clinical covariates, falls back to 1 when they are allowed for.",
+        )
     for cohort, model, terms in by_model(results, results.corrected("hazard_ratios")):
-        tests = results.read("proportional_hazards").filter(cohort=cohort, model=model)
+        kind = terms["kind"][0]
+        tests = results.read("proportional_hazards").filter(cohort=cohort, model=model, kind=kind)
+        patients = patients_name(cohort, kind)
         ordered = terms.sort(pl.col("covariate") != "risk_group", maintain_order=True)
         yield drawing(
             results,
             partial(draw_hazard_ratios, ordered.select(_TERMS), tests.select(_DRIFT)),
-            name=f"hazard_ratios_{cohort}_{model}",
-            title=f"Adjusted hazard ratios in {cohort}: {model_name(model)}",
-            subtitle=f"{endpoint_name(results)}, {KINDS[terms['kind'][0]]}",
+            name=f"hazard_ratios_{patients}_{model}",
+            title=f"Adjusted hazard ratios in {patients}: {model_name(model)}",
+            subtitle=f"{endpoint_name(results)}, {KINDS[kind]}",
             caption="One Cox model of the risk group and the clinical covariates, on patients "
-            "with all of them known. Right of 1, events come sooner. An arrow marks an interval "
-            "that runs off the axis. PH p tests proportional hazards: where it is small, the "
-            "hazard ratio changes with time and is only an average.",
+            "with all of them known, and stratified by arm in an external cohort. Right of 1, "
+            "events come sooner. An arrow marks an interval that runs off the axis. PH p tests "
+            "proportional hazards: where it is small, the hazard ratio changes with time and is "
+            "only an average.",
         )
+
+
+def draw_score_tests(tests: pl.DataFrame, *, heading: Heading) -> Figure:
+    sheet, dots, rows = Sheet(heading), model_dots(tests["model"]), []
+    for part in tests.partition_by("cohort"):
+        rows.append(Row((part["cohort"][0],), is_heading=True))
+        for test in part.with_columns(is_first=pl.col("model").is_first_distinct()).to_dicts():
+            name = model_name(test["model"]) if test["is_first"] else ""
+            ratio = (test["hazard_ratio"], test["low"], test["high"])
+            counts = (count(test["n_patients"]), count(test["n_events"]))
+            numbers = (*counts, with_interval(*ratio), p_value(test["p"]))
+            labels = (name, ADJUSTMENTS[test["adjustment"]])
+            rows.append(Row(labels, numbers, *ratio, dots[test["model"]]))
+    header = Row(("Cohort and model", "Allowing for"), ("Patients", "Events", "HR (95% CI)", "p"))
+    forest(sheet, header, rows, axis="Hazard ratio per SD (log scale)", null=1, log=True)
+    return sheet.finish()
 
 
 def draw_hazard_ratios(terms: pl.DataFrame, tests: pl.DataFrame, *, heading: Heading) -> Figure:

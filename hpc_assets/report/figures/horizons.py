@@ -17,6 +17,7 @@ from hpc_assets.report.figures.listing import (
     endpoint_name,
     in_order,
     model_name,
+    with_patients_name,
 )
 from hpc_assets.report.figures.scales import model_dots
 from hpc_assets.report.figures.sheet import Heading, Sheet, Style, dashed
@@ -30,17 +31,17 @@ _GROUP = ("model", "kind", "horizon_years")
 
 
 def auc_drawings(results: Results) -> Iterator[Drawing]:
-    areas = in_order(results, results.read("time_auc").sort("horizon_years"))
+    areas = with_patients_name(in_order(results, results.read("time_auc").sort("horizon_years")))
     if not areas.is_empty():
         yield drawing(
             results,
             partial(draw_auc, areas.select("cohort", *_GROUP, "auc", "low", "high")),
             name="time_auc",
             title="Time-dependent AUC",
-            subtitle=f"{endpoint_name(results)}, on nested or external scores",
+            subtitle=f"{endpoint_name(results)}, in patients unseen by their model",
             caption="How well each score tells patients with an event by that time from those "
             "without, with 95% intervals; 0.5 is chance. A time with too few patients on either "
-            "side has no mark.",
+            "side has no mark. An external cohort's patients are compared within an arm.",
         )
 
 
@@ -84,7 +85,7 @@ def calibration_drawings(results: Results) -> Iterator[Drawing]:
 def draw_calibration(bins: pl.DataFrame, *, heading: Heading) -> Figure:
     sheet, dots = Sheet(heading), model_dots(bins["model"])
     columns = min(max(bins["horizon_years"].n_unique(), 3), 5)
-    for rows in bins.partition_by("model"):
+    for rows in bins.partition_by("model", "kind"):
         model, kind = rows["model", "kind"].row(0)
         sheet.key([(f"{model_name(model)}, {KINDS[kind]}", dots[model])])
         sheet.y -= 0.08

@@ -12,7 +12,14 @@ import polars as pl
 from hpc_assets.inputs.outcomes import DAYS_PER
 from hpc_assets.report.figures.colours import BLUE, MUTED, RED
 from hpc_assets.report.figures.fonts import shortened
-from hpc_assets.report.figures.listing import KINDS, by_model, drawing, endpoint_name, model_name
+from hpc_assets.report.figures.listing import (
+    KINDS,
+    by_model,
+    drawing,
+    endpoint_name,
+    model_name,
+    patients_name,
+)
 from hpc_assets.report.figures.numbers import count, counted, p_value, with_interval
 from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Heading, Sheet, dot
 from hpc_assets.report.results import Drawing, Results
@@ -36,18 +43,22 @@ _COLUMNS = (
 _SOURCES = {
     "nested": "Each patient was scored by a model chosen and fitted without their fold. The "
     "p-value and the ratio's interval allow for the folds sharing training patients.",
-    "external": "The patients were scored by the final model, which saw none of them.",
+    "external": "The patients were scored by the final model, which saw none of them. If they "
+    "are in several arms, the curves pool the arms, and the test and ratio are stratified by arm.",
+    "later": "The patients arrived after the final model was fitted, and were scored by it.",
 }
-_BUNDLE = "The patients were scored by the bundle's model."
+_BUNDLE = (
+    "The patients were scored by the bundle's model. If they are in several arms, the curves pool "
+    "the arms, and the test and ratio are stratified by arm."
+)
 _AXES_LEFT, _AXES_WIDTH, _HEIGHT = 1.35, 6.9, 3.4
 
 
 def survival_drawings(results: Results) -> Iterator[Drawing]:
     for cohort, model, steps in by_model(results, results.read("kaplan_meier")):
-        test, kind = (
-            results.corrected("log_rank").filter(cohort=cohort, model=model),
-            steps["kind"][0],
-        )
+        kind = steps["kind"][0]
+        test = results.corrected("log_rank").filter(cohort=cohort, model=model, kind=kind)
+        patients = patients_name(cohort, kind)
         source = _BUNDLE if results.study.bundle else _SOURCES[kind]
         yield drawing(
             results,
@@ -57,8 +68,8 @@ def survival_drawings(results: Results) -> Iterator[Drawing]:
                 test.select("p", "hazard_ratio", "low", "high"),
                 endpoint_name(results),
             ),
-            name=f"kaplan_meier_{cohort}_{model}",
-            title=f"Risk groups in {cohort}: {model_name(model)}",
+            name=f"kaplan_meier_{patients}_{model}",
+            title=f"Risk groups in {patients}: {model_name(model)}",
             subtitle=f"{endpoint_name(results)}, {KINDS[kind]}",
             caption="Kaplan-Meier curves with 95% bands; ticks are censored patients. High risk "
             f"is a score above the training median. {source} The hazard ratio is not "

@@ -19,9 +19,22 @@ if TYPE_CHECKING:
 KINDS = {
     "nested": "nested cross-validation",
     "external": "external validation",
+    "later": "later patients",
     "selection": "selection score (optimistic)",
 }
-_MODELS = {"hpc": "HPC model", "clinical": "Clinical baseline", "site": "Site baseline"}
+ADJUSTMENTS = {
+    "none": "nothing",
+    "site": "site",
+    "clinical": "covariates",
+    "clinical and site": "covariates and site",
+}
+"""What each row of `score_tests` allows for, in reading order."""
+_MODELS = {
+    "hpc": "HPC model",
+    "clinical": "Clinical baseline",
+    "site": "Site baseline",
+    "combined": "Combined model",
+}
 _ENDPOINTS = {
     "os": "Overall survival",
     "dss": "Disease-specific survival",
@@ -61,17 +74,39 @@ def model_name(model: str) -> str:
     return _MODELS.get(model) or f"HPC model of arm {model.removeprefix('hpc:')}"
 
 
+def patients_name(cohort: str, kind: str) -> str:
+    """The discovery cohort has two sets of evaluated patients, and the later ones are marked."""
+    return f"{cohort}, {KINDS[kind]}" if kind == "later" else cohort
+
+
+def with_patients_name(table: pl.DataFrame) -> pl.DataFrame:
+    """Puts `patients_name` in the column `cohort`, for a figure with a part for each."""
+    names = [patients_name(cohort, kind) for cohort, kind in table["cohort", "kind"].rows()]
+    return table.with_columns(cohort=pl.Series(names, dtype=pl.String))
+
+
 def endpoint_name(results: Results, endpoint: str = "") -> str:
     endpoint = endpoint or results.study.survival.endpoint
     return _ENDPOINTS.get(endpoint, f"Endpoint '{endpoint}'")
 
 
 def in_order(results: Results, table: pl.DataFrame, *then: str) -> pl.DataFrame:
-    """The discovery cohort first, and in each cohort the HPC models before the baselines."""
+    """The discovery cohort first, and its later patients after its training patients.
+
+    Within those, the HPC models come first, then `combined`, and the baselines last.
+    """
     order = [pl.col("cohort") != results.study.discovery, pl.col("cohort")]
+    if "kind" in table.columns:
+        order.append(pl.col("kind") == "later")
     if "model" in table.columns:
-        order += [~pl.col("model").str.starts_with("hpc"), pl.col("model")]
+        model = pl.col("model")
+        order += [~model.str.starts_with("hpc"), model != "combined", model]
     return table.sort(*order, *then, maintain_order=True)
+
+
+def in_adjustment_order(tests: pl.DataFrame) -> pl.DataFrame:
+    places = {name: at for at, name in enumerate(ADJUSTMENTS)}
+    return tests.sort(pl.col("adjustment").replace_strict(places), maintain_order=True)
 
 
 def by_cohort(results: Results, table: pl.DataFrame) -> Iterator[tuple[str, pl.DataFrame]]:
@@ -80,7 +115,11 @@ def by_cohort(results: Results, table: pl.DataFrame) -> Iterator[tuple[str, pl.D
 
 
 def by_model(results: Results, table: pl.DataFrame) -> Iterator[tuple[str, str, pl.DataFrame]]:
-    """Cohort, model and rows. The baselines come last, since the UI shows only the first few."""
-    parts = in_order(results, table).partition_by("cohort", "model")
+    """Cohort, model and rows, apart for each `kind` if the table has that column.
+
+    The baselines come last, since the UI shows only the first few.
+    """
+    key = [name for name in ("cohort", "model", "kind") if name in table.columns]
+    parts = in_order(results, table).partition_by(key)
     for rows in sorted(parts, key=lambda rows: not rows["model"][0].startswith("hpc")):
         yield rows["cohort"][0], rows["model"][0], rows

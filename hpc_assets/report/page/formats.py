@@ -11,7 +11,12 @@ from hpc_assets.report.figures.numbers import MISSING, count, counted
 
 _MINUS = "\N{MINUS SIGN}"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
-_MODELS = {"hpc": "HPC model", "clinical": "Clinical baseline", "site": "Site-only baseline"}
+_MODELS = {
+    "hpc": "HPC model",
+    "clinical": "Clinical baseline",
+    "site": "Site-only baseline",
+    "combined": "Combined model",
+}
 
 
 def fixed(value: float | None, places: int = 2) -> str:
@@ -35,6 +40,11 @@ def ratio(value: float | None) -> str:
     if value is None or not 0.1 <= value < 100:
         return plain(value, 2 if value and value < 1 else 3)
     return fixed(value, 3 if round(value, 2) == 1 else 2)
+
+
+def slope(value: float | None) -> str:
+    """A calibration slope, which loses its decimal places once it is far from 1."""
+    return fixed(value) if value is None or abs(value) < 100 else plain(value, 3)
 
 
 def percent(share: float | None) -> str:
@@ -68,6 +78,10 @@ def ratio_to(low: float | None, high: float | None) -> str:
     return _interval(low, high, ratio)
 
 
+def slope_to(low: float | None, high: float | None) -> str:
+    return _interval(low, high, slope)
+
+
 def percent_to(low: float | None, high: float | None) -> str:
     return _interval(low, high, percent)
 
@@ -97,6 +111,6 @@ def _interval(low: float | None, high: float | None, style: Callable[[float], st
 
 
 FILTERS: tuple[Callable[..., Any], ...] = (
-    *(count, counted, fixed, signed, plain, ratio, percent, p_value),
-    *(index_to, signed_to, ratio_to, percent_to, listed, model_name, prose),
+    *(count, counted, fixed, signed, plain, ratio, slope, percent, p_value),
+    *(index_to, signed_to, ratio_to, slope_to, percent_to, listed, model_name, prose),
 )

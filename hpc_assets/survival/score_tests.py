@@ -1,0 +1,157 @@
+"""Cox models of a continuous risk score: its hazard ratio, its test and its calibration slope."""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike, NDArray
+
+from hpc_assets.errors import NotEstimableError
+from hpc_assets.survival import design
+from hpc_assets.survival.cox import standardise
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.inference import (
+    LEAST_EVENTS,
+    Z_95,
+    CoxFit,
+    chi2_p,
+    fit_cox,
+    hazard_ratio,
+    wald_interval,
+)
+from hpc_assets.survival.risk_sets import as_outcomes, as_scores, as_strata, members_of
+from hpc_assets.survival.shared_training import VARIANCE_FACTOR
+
+_COVARIATE_PENALTY = 1e-5
+"""Too small to move an estimate. It keeps a level without events, or a repeated column, finite."""
+_LEAST_OWN_SHARE = 1e-8
+"""Of a score's variance. If the strata and covariates leave less of it, that is rounding."""
+
+
+class ScoreTest(NamedTuple):
+    n_patients: int
+    n_events: int
+    hazard_ratio: float | None
+    """Per standard deviation of the score; None if it is too extreme for a float."""
+    low: float | None
+    high: float | None
+    """Wald's 95% limits, which allow for shared training if the scores are out of fold."""
+    chi2: float
+    """The likelihood-ratio statistic, without that allowance."""
+    p: float
+    """Its p-value, with that allowance."""
+
+
+class Slope(NamedTuple):
+    slope: float
+    low: float
+    high: float
+
+
+def score_test(
+    time: ArrayLike,
+    event: ArrayLike,
+    score: ArrayLike,
+    *,
+    folds: ArrayLike | None = None,
+    strata: ArrayLike | None = None,
+    covariates: pl.DataFrame | None = None,
+) -> ScoreTest:
+    """Likelihood-ratio test of adding a score to a Cox model of the covariates, on complete cases.
+
+    `folds` marks the scores as out of fold. Each fold's model has a scale of its own, so scores are
+    standardised within a fold, and folds are strata too. A fold with a constant score says nothing
+    about it. The variance is doubled, because the folds share training patients.
+    """
+    scores = as_scores(score)
+    times, events = as_outcomes(time, event, len(scores))
+    fold, stratum = _folds_and_strata(folds, strata, len(scores))
+    z = np.zeros(len(scores))
+    for at in members_of(fold):
+        if (scaled := standardise(scores[at, None])).is_varying[0]:
+            z[at] = scaled.values[:, 0]
+    x = np.empty((len(z), 0))
+    if covariates is not None and covariates.width:
+        x = design.design_matrix(covariates, design.all_terms(covariates))
+    is_complete = ~np.isnan(x).any(axis=1)
+    z, times, events, stratum = (each[is_complete] for each in (z, times, events, stratum))
+    full, chi2 = _fit_with(z, standardise(x[is_complete]).values, times, events, stratum)
+    factor = 1 if folds is None else VARIANCE_FACTOR
+    low, high = wald_interval(full.beta[0], full.se[0] * factor**0.5)
+    return ScoreTest(
+        n_patients=len(z),
+        n_events=int(events.sum()),
+        hazard_ratio=hazard_ratio(full.beta[0]),
+        low=low,
+        high=high,
+        chi2=chi2,
+        p=chi2_p(chi2 / factor, 1),
+    )
+
+
+def calibration_slope(
+    time: ArrayLike,
+    event: ArrayLike,
+    log_hazard: ArrayLike,
+    *,
+    folds: ArrayLike | None = None,
+    strata: ArrayLike | None = None,
+) -> Slope:
+    """The Cox coefficient of a model's log hazard in unseen patients, with Wald's 95% limits.
+
+    It is 1 if the predicted hazard ratios are right, below 1 if they are too extreme, and above 1
+    if they are shrunk too far. `folds` marks the scores as out of fold: they keep their scales,
+    which are what is judged, but folds are strata and the variance is doubled.
+    """
+    scores = as_scores(log_hazard)
+    times, events = as_outcomes(time, event, len(scores))
+    _, stratum = _folds_and_strata(folds, strata, len(scores))
+    scaled = standardise(scores[:, None])
+    z = scaled.values[:, 0] if scaled.is_varying[0] else np.zeros(len(scores))
+    fit, _ = _fit_with(z, np.empty((len(z), 0)), times, events, stratum)
+    slope, se = float(fit.beta[0] / scaled.sd[0]), float(fit.se[0] / scaled.sd[0])
+    margin = Z_95 * se * (1 if folds is None else VARIANCE_FACTOR**0.5)
+    return Slope(slope=slope, low=slope - margin, high=slope + margin)
+
+
+def _folds_and_strata(
+    folds: ArrayLike | None, strata: ArrayLike | None, patients: int
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Each patient's fold, and their stratum within it."""
+    fold = as_strata(folds, patients)
+    return fold, fold * patients + as_strata(strata, patients)
+
+
+def _fit_with(
+    score: Floats, x: Floats, time: Floats, event: NDArray[np.bool_], stratum: NDArray[np.intp]
+) -> tuple[CoxFit, float]:
+    """The model of the score and `x`, and its likelihood-ratio statistic against `x` alone."""
+    terms = 1 + (int(np.linalg.matrix_rank(x)) if x.size else 0)
+    if event.sum() < (needed := max(LEAST_EVENTS, terms)):
+        raise NotEstimableError(
+            f"A Cox model of the score needs {needed} events, and its {len(event)} patients have "
+            f"{event.sum()}. Add patients or follow-up, or adjust for fewer covariates."
+        )
+    both = np.column_stack([score, x])
+    if not _varies_on_its_own(both, stratum):
+        raise NotEstimableError(
+            "The score does not vary among the patients who are compared, beyond their strata "
+            "and covariates, so it has no hazard ratio. Check the model, or add patients."
+        )
+    penalty = np.r_[0, np.full(x.shape[1], _COVARIATE_PENALTY)]
+    full = fit_cox(both, time, event, stratum, penalty)
+    reduced = fit_cox(x, time, event, stratum, penalty[1:])
+    if full is None or reduced is None:
+        raise NotEstimableError(
+            "The Cox model of the score does not converge to a finite hazard ratio. The usual "
+            "cause is that too few patients can be compared. Add patients or follow-up."
+        )
+    return full, max(2 * (reduced.loss - full.loss), 0)
+
+
+def _varies_on_its_own(x: Floats, stratum: NDArray[np.intp]) -> bool:
+    """Whether anything of the first column is left once the strata and the others are taken out."""
+    centred = np.vstack([x[at] - x[at].mean(axis=0) for at in members_of(stratum)])
+    first, others = centred[:, 0], centred[:, 1:]
+    left = first - others @ np.linalg.lstsq(others, first)[0]
+    return bool(left @ left > _LEAST_OWN_SHARE * len(x))

@@ -247,7 +247,7 @@ def test_no_text_overlaps_or_is_clipped_at_47_hpcs_with_odd_names(usual):
         assert "synthetic data" in texts
         if drawing.name in ("umap", "paga", "hpc_stability", "gsea_results_a"):
             # An unstable or owned HPC has a mark after its number.
-            assert set(map(str, range(47))) <= {text.rstrip("†‡") for text in texts}
+            assert set(map(str, range(47))) <= {text.rstrip("†‡§") for text in texts}
 
 
 def test_an_hpc_at_the_stability_limit_counts_as_unstable():

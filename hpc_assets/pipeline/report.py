@@ -52,6 +52,7 @@ REPORT = Table(
     writes=(REPORT,),
     reads=(
         *(intake.COHORTS, intake.SLIDES, tiles.SLIDE_TILING, *flow.patient_flow.writes),
+        *(intake.PATIENTS, intake.OUTCOMES, intake.COVARIATES),
         *(training_set.TRAINING_SET, folds.FOLDS, ENCODER, omics.EXPRESSION),
         *(artefacts.ARTEFACTS, artefacts.ARTEFACT_GALLERY, artefact_filter.SLIDE_ARTEFACTS),
         *(table for table in atlas.atlas.writes if table not in _TOO_LARGE),

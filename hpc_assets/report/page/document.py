@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, partial
+from importlib.metadata import version
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,6 +17,7 @@ from hpc_assets.report.page.absences import absences
 from hpc_assets.report.page.artefacts import artefact_pass
 from hpc_assets.report.page.biology import gsea_runs, immune_runs
 from hpc_assets.report.page.cards import hpc_cards
+from hpc_assets.report.page.characteristics import characteristics
 from hpc_assets.report.page.drift import drift_checks
 from hpc_assets.report.page.flow import study_flow
 from hpc_assets.report.page.methods import values_used
@@ -26,6 +28,7 @@ from hpc_assets.report.page.subtype_association import subtype_association
 from hpc_assets.report.page.subtype_models import subtype_models
 from hpc_assets.report.page.subtype_picture import subtype_picture
 from hpc_assets.report.page.survival import survival_tables
+from hpc_assets.report.page.verdict import verdict
 from hpc_assets.report.results import Drawing, Results
 from hpc_assets.report.super_clusters import super_clusters
 
@@ -49,36 +52,36 @@ class _Figure(NamedTuple):
 def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]) -> str:
     """`pictures` has each figure's asset, drawing and PNG, in the order of their numbers."""
     results = with_marks(results.with_labels())
-    return (
-        _environment()
-        .get_template("report.html")
-        .render(
-            study=results.study,
-            rows=lambda table: results.read(table).to_dicts(),
-            mosaic=partial(mosaics.mosaic, results.tiles),
-            figures=_by_place(pictures),
-            used=values_used(results),
-            flow=study_flow(results),
-            artefacts=artefact_pass(results),
-            drift=drift_checks(results),
-            survival=survival_tables(results),
-            immune=immune_runs(results),
-            gsea=gsea_runs(results),
-            subtype_models=subtype_models(results),
-            subtype_accuracy=subtype_accuracy(results),
-            subtype_association=subtype_association(results),
-            subtype_picture=subtype_picture(results),
-            cards=hpc_cards(results),
-            labels=results.labels,
-            marks=results.marks,
-            mark_meanings=MARK_MEANINGS,
-            marks_in_use=partial(marks_in_use, results.marks),
-            super_clusters=super_clusters(results),
-            review=hpc_review(results),
-            checks=checks(results),
-            absent=absences(results),
-            stable_above=STABLE_ABOVE,
-        )
+    template = _environment().get_template("report.html")
+    return template.render(
+        study=results.study,
+        rows=lambda table: results.read(table).to_dicts(),
+        mosaic=partial(mosaics.mosaic, results.tiles),
+        figures=_by_place(pictures),
+        used=values_used(results),
+        version=version("hpc-assets"),
+        verdict=verdict(results),
+        patients=characteristics(results),
+        flow=study_flow(results),
+        artefacts=artefact_pass(results),
+        drift=drift_checks(results),
+        survival=survival_tables(results),
+        immune=immune_runs(results),
+        gsea=gsea_runs(results),
+        subtype_models=subtype_models(results),
+        subtype_accuracy=subtype_accuracy(results),
+        subtype_association=subtype_association(results),
+        subtype_picture=subtype_picture(results),
+        cards=hpc_cards(results),
+        labels=results.labels,
+        marks=results.marks,
+        mark_meanings=MARK_MEANINGS,
+        marks_in_use=partial(marks_in_use, results.marks),
+        super_clusters=super_clusters(results),
+        review=hpc_review(results),
+        checks=checks(results),
+        absent=absences(results),
+        stable_above=STABLE_ABOVE,
     )
 
 

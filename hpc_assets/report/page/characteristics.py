@@ -1,0 +1,146 @@
+"""The table of patients' characteristics, with a column for each cohort."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import ArrayLike
+
+from hpc_assets.report.figures.numbers import MISSING, count
+from hpc_assets.report.page.formats import fixed, percent, plain
+from hpc_assets.report.page.frames import cohort_names
+from hpc_assets.report.results import Results
+from hpc_assets.survival.curves import kaplan_meier
+
+_KEY = ["cohort", "patient_id"]
+_DAYS_IN_YEAR = 365.25
+_MOST_LEVELS = 6
+_NAMES = {"age": "Age in years", "sex": "Sex", "stage": "Stage", "arm": "Arm", "site": "Site"}
+
+
+class Line(NamedTuple):
+    trait: str
+    """The name of the characteristic, on its first line only."""
+    measure: str
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Characteristics:
+    cohorts: list[str]
+    lines: list[Line]
+    not_given: list[str]
+    """The characteristics that are known of no patient."""
+
+
+_Cell = Callable[[pl.DataFrame], str]
+"""Sums up one cohort's patients."""
+
+
+def characteristics(results: Results) -> Characteristics | None:
+    """Describe the patients who have tiles. Without any, there is no table."""
+    tiled = results.read("patient_flow").filter(pl.col("reached") != "listed")
+    patients = results.read("patients").join(tiled, on=_KEY, how="semi")
+    if patients.is_empty():
+        return None
+    cohorts = [name for name in cohort_names(results.study) if name in patients["cohort"]]
+    lines = [Line("Patients", "", [count((patients["cohort"] == c).sum()) for c in cohorts])]
+    not_given = []
+    for trait, known, measures in _traits(results, patients):
+        if not known["value"].count():
+            not_given.append(trait)
+            continue
+        if known["value"].has_nulls():
+            measures = [*measures, ("missing", _share_of(pl.col("value").is_null()))]
+        parts = [known.filter(cohort=name) for name in cohorts]
+        for at, (measure, cell) in enumerate(measures):
+            lines.append(Line("" if at else trait, measure, list(map(cell, parts))))
+    return Characteristics(cohorts, lines, not_given)
+
+
+def median_follow_up(time: ArrayLike, event: ArrayLike) -> float | None:
+    """Median follow-up by the reverse Kaplan-Meier method, in which censoring is the event.
+
+    It is None if the curve stays above one half. As in R's `survfit`, a curve that rests at
+    exactly one half gives the middle of that stretch.
+    """
+    curve = kaplan_meier(time, ~np.asarray(event, dtype=bool))
+    survival, days = curve["survival"].to_numpy(), curve["time_days"].to_numpy()
+    reached, passed = days[survival <= 0.5 + 1e-9], days[survival < 0.5 - 1e-9]
+    if len(reached) == 0:
+        return None
+    return float(reached[0] + (passed[0] if len(passed) else days[-1])) / 2
+
+
+def _traits(
+    results: Results, patients: pl.DataFrame
+) -> Iterator[tuple[str, pl.DataFrame, list[tuple[str, _Cell]]]]:
+    """Each characteristic's name, every patient's `value` of it, and the lines that sum it up."""
+    settings, ids = results.study.survival, patients.select(_KEY)
+    for column, name in _NAMES.items():
+        known = patients.select("cohort", value=column)
+        if column != "arm" or known["value"].count():
+            yield name, known, _sites() if column == "site" else _measures(known["value"])
+    for name in settings.further_covariates:
+        given = ids.join(results.read("covariates").filter(covariate=name), on=_KEY, how="left")
+        value = pl.coalesce("level", "number") if given["level"].count() else pl.col("number")
+        known = given.select("cohort", value=value)
+        yield name, known, _measures(known["value"])
+    outcomes = results.read("outcomes").filter(endpoint=settings.endpoint)
+    yield (
+        f"Outcome ({settings.endpoint})",
+        ids.join(outcomes, on=_KEY, how="left").rename({"event": "value"}),
+        [("events", _share_of(pl.col("value"))), ("median follow-up in years", _follow_up)],
+    )
+
+
+def _measures(values: pl.Series) -> list[tuple[str, _Cell]]:
+    if values.dtype.is_numeric():
+        return [("median (quartiles)", _quartiles)]
+    counts = values.drop_nulls().value_counts().sort("count", "value", descending=[True, False])
+    levels, value = sorted(counts["value"].head(_MOST_LEVELS)), pl.col("value")
+    measures = [(level, _share_of(value == level)) for level in levels]
+    if counts.height > len(levels):
+        measures.append(("all other values", _share_of(~value.is_in(levels))))
+    return measures
+
+
+def _sites() -> list[tuple[str, _Cell]]:
+    """Cohorts seldom share sites, and may have dozens, so the sites are not listed."""
+
+    def largest(patients: pl.DataFrame) -> str:
+        commonest = patients["value"].drop_nulls().mode().min()
+        return _share_of(pl.col("value") == pl.lit(commonest))(patients) if commonest else MISSING
+
+    return [
+        ("number of sites", lambda patients: count(patients["value"].drop_nulls().n_unique())),
+        ("patients of the largest", largest),
+    ]
+
+
+def _share_of(test: pl.Expr) -> _Cell:
+    def cell(patients: pl.DataFrame) -> str:
+        if not patients.select(test.count()).item():
+            return MISSING
+        n = patients.filter(test).height
+        return f"{count(n)} ({percent(n / patients.height)})"
+
+    return cell
+
+
+def _quartiles(patients: pl.DataFrame) -> str:
+    values = patients["value"].drop_nulls().to_numpy()
+    if len(values) == 0:
+        return MISSING
+    low, median, high = (plain(value, 3) for value in np.quantile(values, (0.25, 0.5, 0.75)))
+    return f"{median} ({low} to {high})"
+
+
+def _follow_up(patients: pl.DataFrame) -> str:
+    followed = patients.drop_nulls("value")
+    if followed.is_empty():
+        return MISSING
+    days = median_follow_up(followed["time_days"], followed["value"])
+    return "not reached" if days is None else fixed(days / _DAYS_IN_YEAR, 1)

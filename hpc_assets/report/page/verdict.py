@@ -1,0 +1,346 @@
+"""The verdict that opens the report: what the study has shown, and what it has not.
+
+An answer is "Yes" only if a 95% interval excludes no effect. An interval that includes it gives
+"Not shown", and never "No", since a larger study might find the effect.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import polars as pl
+
+from hpc_assets.report.figures.listing import endpoint_name
+from hpc_assets.report.figures.numbers import counted
+from hpc_assets.report.page.biology import ranked_gene_sets
+from hpc_assets.report.page.formats import fixed, listed, p_value, plain, ratio, signed
+from hpc_assets.report.page.frames import Row, by_cohort, first_row
+from hpc_assets.report.page.notes import fact
+from hpc_assets.report.results import Results
+
+FEW_EVENTS = 20
+"""The limit of the check `has_enough_events`."""
+_CHANCE = 0.5
+_MOST_HPCS = 5
+_MOST_GENE_SETS = 2
+
+
+class Answer(StrEnum):
+    YES = "Yes"
+    PARTLY = "Partly"
+    NOT_SHOWN = "Not shown"
+    NO = "No"
+    NOT_TESTED = "Not tested"
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    answer: Answer
+    statement: str
+    """The answer as one sentence, without numbers."""
+    evidence: list[str] = field(default_factory=list)
+    hpcs: dict[int, str] = field(default_factory=dict)
+    """The rest of a sentence that starts with each HPC's name."""
+
+
+def verdict(results: Results) -> dict[str, Conclusion]:
+    """The conclusions by topic, in reading order."""
+    rows = results.read("evaluation").filter(pl.col("kind") != "selection", model="hpc")
+    rows = by_cohort(results.study, rows)
+    main = _main_evaluation(rows)
+    if main is None:
+        return {"chance": _untested(results, rows)}
+    validation = _validation(results, rows.filter(pl.col("kind") != "nested").to_dicts())
+    found = {
+        "chance": _against_chance(results, main),
+        "site": _against_site(results, main),
+        "clinical": _against_clinical(results, main),
+        "added": _added_to_clinical(results, main),
+        "validation": validation,
+    }
+    if not (_beats_chance(main) or validation.answer is Answer.YES):
+        statement = "No HPC or pathway can be said to matter for the outcome."
+        reason = (
+            "The model has not been shown to beat chance, so its ranking of the HPCs may be noise. "
+            "The HPCs still describe the tissue."
+        )
+        return found | {"hpcs": Conclusion(Answer.NOT_SHOWN, statement, [reason])}
+    hpcs = _leading_hpcs(results, found["site"])
+    return found | {
+        "calibration": _calibration(results, main),
+        "hpcs": hpcs,
+        "pathways": _pathways(results, list(hpcs.hpcs)),
+    }
+
+
+def _main_evaluation(rows: pl.DataFrame) -> Row | None:
+    """The nested evaluation or else the one with most events, whatever its result."""
+    usable = rows.drop_nulls(["c_index", "c_low", "c_high"])
+    order = (pl.col("kind") != "nested", -pl.col("n_events"))
+    return first_row(usable.sort(order, maintain_order=True))
+
+
+def _beside(results: Results, table: str, main: Row, **labels: str) -> Row | None:
+    """The table's row for the same patients as `main`, and by default for the same model."""
+    key = {name: main[name] for name in ("cohort", "model", "kind")} | labels
+    row = first_row(results.read(table).filter(**key))
+    return row if row and row["low"] is not None and row["high"] is not None else None
+
+
+def _beats_chance(row: Row) -> bool:
+    return (row["c_low"] or 0) > _CHANCE
+
+
+def _untested(results: Results, rows: pl.DataFrame) -> Conclusion:
+    chosen = first_row(results.read("chosen_model"))
+    if not chosen or chosen["alpha"] is None:
+        reason = "No survival model could be fitted"
+    elif results.study.bundle and rows.is_empty():
+        reason = "No patient of this study has an outcome to test the scores on"
+    else:
+        reason = "The model could not be tested on these patients' events"
+    return Conclusion(
+        Answer.NOT_TESTED,
+        "This study does not show whether the image predicts the outcome.",
+        [f"{reason}, so no HPC or pathway can be said to matter for it."],
+    )
+
+
+def _against_chance(results: Results, main: Row) -> Conclusion:
+    outcome = endpoint_name(results)
+    outcome = outcome[0].lower() + outcome[1:]
+    evidence = [
+        f"In {_patients(main)}, the model gave the higher risk to the patient with the earlier "
+        f"event in {main['c_index']:.0%} of pairs, where chance gives 50%. That is a C-index of "
+        f"{_c_index(main)}."
+    ]
+    if main["n_events"] < FEW_EVENTS:
+        evidence.append("With so few events, every conclusion here is fragile.")
+    if _beats_chance(main):
+        return Conclusion(Answer.YES, f"The image predicts {outcome} better than chance.", evidence)
+    if main["c_high"] < _CHANCE:
+        statement = f"The image predicts {outcome} no better than chance."
+        return Conclusion(Answer.NO, statement, evidence)
+    statement = f"The image has not been shown to predict {outcome} better than chance."
+    return Conclusion(Answer.NOT_SHOWN, statement, evidence)
+
+
+def _against_site(results: Results, main: Row) -> Conclusion:
+    lead, evidence = _beside(results, "c_differences", main, baseline="site"), []
+    if lead:
+        evidence.append(f"{_lead(lead, 'that of the site alone')}.")
+    if main["c_within_site_low"] is not None:
+        within = _c_index(main, "c_within_site", "c_within_site")
+        evidence.append(f"Among patients of the same site, its C-index is {within}.")
+    if not evidence:
+        return Conclusion(
+            Answer.NOT_TESTED,
+            "The image was not compared with the site that it came from.",
+            [
+                "That needs patients and events from at least two named sites. If the slides come "
+                "from several hospitals, the model may have learnt only which one."
+            ],
+        )
+    ranks_within_sites = (main["c_within_site_low"] or 0) > _CHANCE
+    # A site's own C-index can fall below 0.5, so a lead over it is not enough.
+    has_lead = lead is not None and lead["low"] > 0 and _beats_chance(main)
+    if has_lead or (ranks_within_sites and (lead is None or lead["difference"] > 0)):
+        statement = "The image tells more than which site the patient came from."
+        return Conclusion(Answer.YES, statement, evidence)
+    if ranks_within_sites:
+        statement = (
+            "The image ranks patients within a site, but the site alone does as well overall."
+        )
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    if lead and lead["high"] < 0:
+        statement = "The site alone predicts the outcome better than the image does."
+        return Conclusion(Answer.NO, statement, evidence)
+    statement = "The image has not been shown to tell more than which site the patient came from."
+    return Conclusion(Answer.NOT_SHOWN, statement, evidence)
+
+
+def _against_clinical(results: Results, main: Row) -> Conclusion:
+    lead = _beside(results, "c_differences", main, baseline="clinical")
+    if lead is None:
+        return Conclusion(
+            Answer.NOT_TESTED,
+            "The image was not compared with a clinical model.",
+            ["That needs a clinical model, and enough events among patients that both can score."],
+        )
+    names = results.read("baseline_terms").filter(model="clinical")["covariate"].unique().sort()
+    rival = f"that of a model of {listed(names) or 'the clinical data'}"
+    evidence = [f"{_lead(lead, rival)}, in {counted(lead['n_patients'], 'patient')}."]
+    if lead["low"] > 0 and _beats_chance(main):
+        return Conclusion(Answer.YES, "The image alone beats the clinical model.", evidence)
+    if lead["high"] < 0:
+        return Conclusion(Answer.NO, "The clinical model beats the image alone.", evidence)
+    statement = "The image alone has not been shown to beat the clinical model."
+    return Conclusion(Answer.NOT_SHOWN, statement, evidence)
+
+
+def _added_to_clinical(results: Results, main: Row) -> Conclusion:
+    """The adjusted hazard ratio decides, since a difference of C-indices is a weak test."""
+    test = _beside(results, "score_tests", main, adjustment="clinical")
+    if test is None:
+        statement = "Whether the image adds to the clinical data was not tested."
+        reason = "That needs enough events among patients whose clinical covariates are known."
+        return Conclusion(Answer.NOT_TESTED, statement, [reason])
+    evidence = [
+        f"Allowing for the clinical covariates, one standard deviation more of the image's score "
+        f"has a hazard ratio of {_hazard_ratio(test)}."
+    ]
+    if by_site := _beside(results, "score_tests", main, adjustment="clinical and site"):
+        evidence.append(f"Allowing for the site too, it is {_hazard_ratio(by_site)}.")
+    if gain := _beside(results, "c_differences", main, model="combined", baseline="clinical"):
+        evidence.append(
+            f"Adding the HPCs to the clinical model changes its C-index by {_difference(gain)}."
+        )
+    elif not results.study.bundle and "combined" not in results.read("baseline_models")["model"]:
+        evidence.append("This release has no model of both together; `hpc run --refit` fits one.")
+    if not _raises_hazard(test):
+        statement = "The image has not been shown to add to the clinical data."
+        return Conclusion(Answer.NOT_SHOWN, statement, evidence)
+    if by_site and not _raises_hazard(by_site):
+        statement = "The image adds to the clinical data, but that may be due to the site."
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    return Conclusion(Answer.YES, "The image adds information to the clinical data.", evidence)
+
+
+def _raises_hazard(test: Row) -> bool:
+    return bool(test["low"] > 1 and test["p"] < 0.05)
+
+
+def _validation(results: Results, rows: list[Row]) -> Conclusion:
+    """`rows` are the evaluations on external cohorts and on later patients."""
+    evidence = list(map(_validated_on, rows))
+    has_later = any(row["kind"] == "later" for row in rows)
+    if not has_later and (later := fact(results, "evaluation", "later_patients")):
+        evidence.append(f"The {counted(later, 'later patient')} had too few events for a test.")
+    tested = [row for row in rows if row["c_low"] is not None]
+    passed = [row for row in tested if _beats_chance(row)]
+    if not tested:
+        advice = "That needs outcomes from another cohort, or from patients who came after the fit."
+        statement = "The model has not been validated on new patients."
+        return Conclusion(Answer.NOT_TESTED, statement, [*evidence, advice])
+    if not passed:
+        has_failed = all(row["c_high"] < _CHANCE for row in tested)
+        statement = "The model was tried on new patients, and was not shown to work there."
+        return Conclusion(Answer.NO if has_failed else Answer.NOT_SHOWN, statement, evidence)
+    if len(passed) < len(tested):
+        statement = "The model beat chance in some groups of new patients, but not in all."
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    if all(row["kind"] == "later" for row in passed):
+        statement = "The model beat chance in later patients, but has no external validation."
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    statement = "The model beat chance in every group of new patients in which it could be tested."
+    return Conclusion(Answer.YES, statement, evidence)
+
+
+def _validated_on(row: Row) -> str:
+    if row["c_low"] is None:
+        return f"In {_patients(row)}, there were too few events for a test."
+    text = f"In {_patients(row)}, its C-index is {_c_index(row)}"
+    if row["c_within_site_low"] is not None:
+        text += f", and {_c_index(row, 'c_within_site', 'c_within_site')} within a site"
+    return f"{text}."
+
+
+def _calibration(results: Results, main: Row) -> Conclusion:
+    slope = _beside(results, "calibration_slopes", main)
+    if slope is None:
+        return Conclusion(Answer.NOT_TESTED, "The size of the predicted risks was not checked.")
+    low, high = slope["low"], slope["high"]
+    evidence = [
+        f"The calibration slope is {fixed(slope['slope'])} (95% CI {fixed(low)} to {fixed(high)}), "
+        "where 1 is ideal."
+    ]
+    key = {name: main[name] for name in ("cohort", "model", "kind")}
+    # The horizon with most events is the best measured.
+    briers = results.read("brier_scores").filter(**key).sort("n_events", "horizon_years")
+    if brier := first_row(briers.tail(1)):
+        evidence.append(
+            f"The error of the {plain(brier['horizon_years'])}-year risks (the Brier score) is "
+            f"{fixed(brier['brier'], 3)}, against {fixed(brier['null_brier'], 3)} for giving "
+            "everyone the same risk."
+        )
+    if high < 1 or low > 1:
+        size = "large" if high < 1 else "small"
+        return Conclusion(Answer.NO, f"The predicted differences in risk are too {size}.", evidence)
+    if low < 0.5 or high > 2:
+        statement = "It is not known whether the predicted differences in risk are the right size."
+        return Conclusion(Answer.NOT_SHOWN, statement, evidence)
+    statement = "The predicted differences in risk are about the right size."
+    return Conclusion(Answer.YES, statement, evidence)
+
+
+def _leading_hpcs(results: Results, site: Conclusion) -> Conclusion:
+    ranked = results.read("hpc_importance").filter(model="hpc").drop_nulls("direction").sort("rank")
+    effects = {"adverse": "raises", "favourable": "lowers"}
+    hpcs = {
+        hpc: f"{effects[direction]} the predicted risk."
+        for hpc, direction in ranked.head(_MOST_HPCS)["hpc", "direction"].rows()
+    }
+    if not hpcs:
+        return Conclusion(Answer.NOT_TESTED, "The HPCs were not ranked.")
+    evidence = ["The ranking describes the model. It does not test any one HPC, or show a cause."]
+    doubts = []
+    if any(hpc in results.marks for hpc in hpcs):
+        doubts.append("A marked HPC may not be a kind of tissue, so do not rely on it alone.")
+    if site.answer in (Answer.NOT_SHOWN, Answer.NO):
+        doubts.append("They may reflect the site, which the image has not been shown to beat.")
+    answer = Answer.PARTLY if doubts else Answer.YES
+    return Conclusion(answer, "These HPCs weigh most in the risk score.", evidence + doubts, hpcs)
+
+
+def _pathways(results: Results, hpcs: list[int]) -> Conclusion:
+    """Only the q from permuting patients counts, since permuting genes overcalls."""
+    tested = ranked_gene_sets(results).filter(pl.col("hpc").is_in(hpcs)).drop_nulls("q_patient")
+    if tested.is_empty():
+        reason = "That needs gene expression of enough patients, and gene sets."
+        return Conclusion(Answer.NOT_TESTED, "No pathway was tested against these HPCs.", [reason])
+    level, (cohort, n) = results.study.biology.gsea_q, tested["cohort", "n"].row(0)
+    patients = f"{counted(n, 'patient')} of {cohort}" if n else cohort
+    evidence = [
+        f"Gene sets were tested in {patients}, by permuting patients, at a false discovery rate "
+        f"of {plain(level)}."
+    ]
+    found = tested.filter(pl.col("q_patient") < level)
+    if found.is_empty():
+        statement = "No pathway has been shown to go with these HPCs."
+        return Conclusion(Answer.NOT_SHOWN, statement, evidence)
+    sentences = {}
+    for hpc in (hpc for hpc in hpcs if hpc in found["hpc"]):
+        own = found.filter(hpc=hpc)
+        names = [
+            f"{'higher' if nes > 0 else 'lower'} {name}"
+            for name, nes in own.head(_MOST_GENE_SETS)["gene_set", "nes"].rows()
+        ]
+        more = [counted(own.height - len(names), "other gene set")] * (own.height > len(names))
+        sentences[hpc] = f"goes with {listed(names + more)}."
+    return Conclusion(Answer.YES, "Some pathways go with these HPCs.", evidence, sentences)
+
+
+def _patients(row: Row) -> str:
+    noun = "later patient" if row["kind"] == "later" else "patient"
+    cohort = f"the external cohort {row['cohort']}" if row["kind"] == "external" else row["cohort"]
+    events = counted(row["n_events"], "event")
+    return f"{counted(row['n_patients'], noun)} of {cohort} with {events}"
+
+
+def _c_index(row: Row, name: str = "c_index", limits: str = "c") -> str:
+    value, low, high = (fixed(row[key], 3) for key in (name, f"{limits}_low", f"{limits}_high"))
+    return f"{value} (95% CI {low} to {high})"
+
+
+def _difference(row: Row) -> str:
+    value, low, high = (signed(row[key], 3) for key in ("difference", "low", "high"))
+    return f"{value} (95% CI {low} to {high})"
+
+
+def _lead(row: Row, rival: str) -> str:
+    return f"The image's C-index differs from {rival} by {_difference(row)}"
+
+
+def _hazard_ratio(test: Row) -> str:
+    value, low, high = (ratio(test[key]) for key in ("hazard_ratio", "low", "high"))
+    p = p_value(test["p"])
+    return f"{value} (95% CI {low} to {high}, p {'' if p.startswith('<') else '= '}{p})"

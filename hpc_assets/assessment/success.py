@@ -1,19 +1,27 @@
 """Results of the odd-one-out test, from a row for each answered question."""
 
+from collections.abc import Collection, Mapping
+from itertools import combinations
+
+import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike, NDArray
 
 from hpc_assets.assessment.questions import CHANCE
+from hpc_assets.threads import slices
 
 SITTING = ("clustering", "cohort", "assessor")
+NEIGHBOURS_FROM = 0.05
+"""Two HPCs are PAGA neighbours from this connectivity on, at which the map draws a line."""
+RELABELLINGS = 9999
 
 _LEVEL = 0.95
 _FEWEST_HPCS = 3
+_CELLS_PER_BLOCK = 2**20
 
 
 def success_rates(guesses: pl.DataFrame) -> pl.DataFrame:
     """By HPC, and with a null HPC for all of them. The interval is Clopper and Pearson's."""
-    from scipy.special import betaincinv
-
     both = pl.concat([guesses, guesses.with_columns(hpc=pl.lit(None, guesses["hpc"].dtype))])
     rates = both.group_by(*SITTING, "hpc").agg(
         n_questions=pl.len(),
@@ -22,12 +30,21 @@ def success_rates(guesses: pl.DataFrame) -> pl.DataFrame:
         success_rate=pl.mean("is_right"),
         median_seconds=pl.median("seconds"),
     )
-    right, asked = (rates[name].to_numpy().astype(float) for name in ("n_right", "n_questions"))
-    tail = (1 - _LEVEL) / 2
-    return rates.with_columns(
-        low=pl.Series(betaincinv(right, asked - right + 1, tail)).fill_nan(0),
-        high=pl.Series(betaincinv(right + 1, asked - right, 1 - tail)).fill_nan(1),
-    ).with_columns(is_above_chance=pl.col("low") > CHANCE)
+    low, high = _exact_interval(rates["n_right"], rates["n_questions"])
+    return rates.with_columns(low=low, high=high, is_above_chance=low > CHANCE)
+
+
+def _exact_interval(
+    hits: ArrayLike, trials: ArrayLike
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the lower and upper ends of Clopper and Pearson's interval for a proportion."""
+    from scipy.special import betaincinv
+
+    count, total, tail = np.asarray(hits, float), np.asarray(trials, float), (1 - _LEVEL) / 2
+    return (
+        np.nan_to_num(betaincinv(count, total - count + 1, tail), nan=0),
+        np.nan_to_num(betaincinv(count + 1, total - count, 1 - tail), nan=1),
+    )
 
 
 def confusions(guesses: pl.DataFrame) -> pl.DataFrame:
@@ -54,3 +71,78 @@ def cohort_agreement(rates: pl.DataFrame) -> pl.DataFrame:
             same_verdict=(pl.col("is_above_chance") == pl.col("is_above_chance_other")).mean(),
         )
     )
+
+
+def related_pairs(paga: pl.DataFrame, groups: Mapping[int, str]) -> dict[str, set[tuple[int, int]]]:
+    """Return the pairs of HPCs that are PAGA neighbours, and those in the same super-cluster."""
+    lines = paga.filter(pl.col("connectivity") >= NEIGHBOURS_FROM)
+    return {
+        "paga_neighbours": set(lines["hpc", "other_hpc"].rows()),
+        "same_super_cluster": {
+            (one, other)
+            for one, other in combinations(sorted(groups), 2)
+            if groups[one] == groups[other]
+        },
+    }
+
+
+def mistakes_by_relation(
+    confused: pl.DataFrame, related: Collection[tuple[int, int]], seed: int
+) -> dict[str, float | None]:
+    """Compare the share of wrong answers about related pairs of HPCs with that about the others.
+
+    `confused` has one cohort's rows of `confusions`. A side without questions has no rate, and
+    then there is no test.
+    """
+    pairs = confused.sort("hpc", "other_hpc")
+    hpcs, ends = np.unique(pairs["hpc", "other_hpc"].to_numpy(), return_inverse=True)
+    links = np.array([[(a, b) in related or (b, a) in related for b in hpcs] for a in hpcs])
+    asked, wrong = (pairs[name].to_numpy().astype(float) for name in ("n_questions", "n_wrong"))
+    one, other = ends.reshape(-1, 2).T
+    is_related = links[one, other]
+
+    row: dict[str, float | None] = {}
+    for prefix, is_meant in (("", is_related), ("other_", ~is_related)):
+        questions, mistakes = int(asked[is_meant].sum()), int(wrong[is_meant].sum())
+        low, high = _exact_interval(mistakes, questions)
+        row |= {
+            f"{prefix}n_pairs": int(is_meant.sum()),
+            f"{prefix}n_questions": questions,
+            f"{prefix}n_wrong": mistakes,
+            f"{prefix}error_rate": mistakes / questions if questions else None,
+            f"{prefix}low": float(low) if questions else None,
+            f"{prefix}high": float(high) if questions else None,
+        }
+    has_both_sides = is_related.any() and not is_related.all()
+    p = (
+        _mantel_p(links, one, other, asked=asked, wrong=wrong, seed=seed)
+        if has_both_sides
+        else None
+    )
+    return row | {"p": p}
+
+
+def _mantel_p(
+    links: NDArray[np.bool_],
+    one: NDArray[np.intp],
+    other: NDArray[np.intp],
+    *,
+    asked: NDArray[np.float64],
+    wrong: NDArray[np.float64],
+    seed: int,
+) -> float:
+    """One-sided Mantel test that questions about linked HPCs are more often answered wrongly.
+
+    Questions that share an HPC or a pair share its difficulty, so a test that took them to be
+    independent would overcall. This one shuffles which HPC is which in `links`. Its statistic is
+    proportional to the correlation, over questions, of being linked with being answered wrongly.
+    """
+    orders = np.tile(np.arange(len(links)), (RELABELLINGS + 1, 1))
+    orders[1:] = np.random.default_rng(seed).permuted(orders[1:], axis=1)
+    scores, total = np.empty(len(orders)), asked.sum()
+    for block in slices(len(orders), _CELLS_PER_BLOCK // len(asked)):
+        is_linked = links[orders[block][:, one], orders[block][:, other]]
+        questions, mistakes = is_linked @ asked, is_linked @ wrong
+        spread = np.sqrt(np.maximum(questions * (total - questions), 1))
+        scores[block] = (mistakes * total - questions * wrong.sum()) / spread
+    return float(np.mean(scores >= scores[0] - 1e-9))

@@ -11,6 +11,7 @@ from scipy.stats import binomtest
 from hpc_assets.pipeline.reviews.steps import hpc_review
 from hpc_assets.report.figures.colours import super_cluster_colour, tissue_colours
 from hpc_assets.report.figures.index import all_drawings, key_drawings
+from hpc_assets.report.figures.labels import MARK_MEANINGS
 from hpc_assets.report.figures.saving import as_png_and_svg
 from hpc_assets.report.super_clusters import super_clusters
 from tests.report.made_up_answers import (
@@ -31,6 +32,7 @@ from tests.report.test_figures import (
     whole_study,
 )
 
+NO_MARKS = dict.fromkeys(map(ord, MARK_MEANINGS))
 STEP_TABLES = [table.name for table in (*hpc_review.reads, *hpc_review.writes)]
 
 
@@ -100,9 +102,10 @@ def test_labels_are_shown_and_tidy_at_47_hpcs():
     ]
     drawings = in_report([*answers, *guessed(1, 4, 3, 2), *guessed(4, 46, 0, 1, "b", 2)], 47)
     for name in ("paga", "hpc_stability", "gsea_results_a"):
-        assert {"=1+1", ODD_TEXTS[2], *map(str, range(47))} <= set(assert_tidy(drawings[name]))
+        unmarked = {text.translate(NO_MARKS) for text in assert_tidy(drawings[name])}
+        assert {"=1+1", ODD_TEXTS[2], *map(str, range(47))} <= unmarked
     for name in ("hpc_gallery_a", "shap_a_hpc", "odd_one_out", "confused_hpcs_a"):
-        texts = assert_tidy(drawings[name])
+        texts = [text.translate(NO_MARKS) for text in assert_tidy(drawings[name])]
         assert "HPC 1: =1+1" in texts
         assert any(text.startswith("HPC 4: www") and text.endswith("w…") for text in texts)
     assert any(": " in text for text in assert_tidy(drawings["arm_interactions_a_hpc_x"])[2:])

@@ -39,6 +39,28 @@ def test_a_card_and_the_section_tell_what_was_said():
     assert set(shown.values("href")) <= {f"#{each}" for each in shown.values("id")}
 
 
+def test_mistakes_between_related_hpcs_are_shown_with_their_counts():
+    answers = review_tables(guessed(1, 0, 5, 5, "home"))
+    tables = {name: table.to_dicts() for name, table in answers.items() if name in TABLES}
+    related = {"n_pairs": 1, "n_questions": 10, "n_wrong": 5, "error_rate": 0.5, "low": 0.2}
+    others = {"n_pairs": 3, "n_questions": 40, "n_wrong": 4, "error_rate": 0.1, "low": 0.03}
+    tables["odd_one_out_relations"] = [
+        {"relation": "paga_neighbours", "high": 0.8, "other_high": 0.2, "p": 0.012}
+        | related
+        | {f"other_{name}": value for name, value in others.items()},
+        {"relation": "same_super_cluster", "high": 0.8, "other_n_questions": 0} | related,
+    ]
+
+    shown = page(whole_study() | tables, NOTES)
+
+    near, far = "50% (20% to 80%)\n5 of 10, in 1 pair", "10% (3% to 20%)\n4 of 40, in 3 pairs"
+    assert shown.rows("review")[-2:] == [
+        ["home", "PAGA neighbours", near, far, "0.012"],
+        ["home", "Same super-cluster", near, "no questions", "\N{EN DASH}"],
+    ]
+    assert "Mantel test" in shown.text("methods")
+
+
 def test_peoples_text_stays_text():
     texts = dict.fromkeys(("label", "super_cluster", "notes"), HOSTILE)
     answers = [described(1, {HOSTILE: 100}, HOSTILE, **texts), *guessed(1, 0, 1, 0, "a", HOSTILE)]

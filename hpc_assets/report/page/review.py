@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from hpc_assets.assessment.success import NEIGHBOURS_FROM, RELABELLINGS
 from hpc_assets.report.figures.pies import tissue_slices
 from hpc_assets.report.page.frames import Row, by_cohort, first_row, rows_by
 from hpc_assets.report.results import Results
@@ -23,6 +24,10 @@ class Review:
     """Each assessor's test in each cohort."""
     rates: dict[int, list[Row]]
     between_cohorts: list[Row]
+    relations: list[Row]
+    """Mistakes between related HPCs and between the others, by cohort and relation."""
+    neighbours_from: float = NEIGHBOURS_FROM
+    relabellings: int = RELABELLINGS
 
 
 def hpc_review(results: Results) -> Review | None:
@@ -43,6 +48,7 @@ def hpc_review(results: Results) -> Review | None:
         sittings=totals.to_dicts(),
         rates=rows_by(of_hpcs, "hpc"),
         between_cohorts=between.to_dicts(),
+        relations=by_cohort(study, results.read("odd_one_out_relations"), "relation").to_dicts(),
     )
 
 

@@ -1,0 +1,6 @@
+-- Whether the odd-one-out test has more mistakes between PAGA neighbours, or in a super-cluster.
+SELECT
+    cohort, relation, n_questions, error_rate, low, high,
+    other_n_questions, other_error_rate, other_low, other_high, p
+FROM final.odd_one_out_relations
+ORDER BY cohort, relation

@@ -1,7 +1,12 @@
-"""How far each patient got, from the clinical table to the evaluation."""
+"""How far each patient got on the way to the evaluation, and how much tissue each slide gave."""
 
+from itertools import pairwise
+
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from hpc_assets.lake.packs import Pack
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -30,11 +35,28 @@ PATIENT_FLOW = Table(
     ),
     key=_KEY,
 )
+SLIDE_AREAS = Table(
+    "slide_areas",
+    "The number of tissue tiles of each tiled slide, and the area that they cover.",
+    (
+        c.COHORT,
+        c.SLIDE_ID,
+        Column("n_tiles", "BIGINT", "The slide's tissue tiles, artefacts included."),
+        Column(
+            "area_mm2",
+            "DOUBLE",
+            "The area under the slide's tiles, in square millimetres. Where imported tiles "
+            "overlap, it is counted once.",
+        ),
+        c.PACK,
+    ),
+    key=("cohort", "slide_id"),
+)
 
 
 @Step(
     group="report",
-    writes=(PATIENT_FLOW,),
+    writes=(PATIENT_FLOW, SLIDE_AREAS),
     reads=(
         PATIENTS,
         SLIDES,
@@ -46,9 +68,10 @@ PATIENT_FLOW = Table(
     ),
     only_fold="all",
     settings=("discovery", "survival.endpoint", "survival.min_tiles", "survival.validation_arms"),
+    version=2,
 )
 def patient_flow(work: Work) -> None:
-    """The reason for which each patient who is not evaluated was left out."""
+    """Why each patient who is not evaluated was left out, and each slide's tissue area."""
     settings, slides, pinned = work.study.survival, work.read(SLIDES), work.read(TRAINING_SET)
     tiled = slides.join(
         work.read(SLIDE_TILING).filter(status="done"), on=["cohort", "slide_id"], how="semi"
@@ -79,6 +102,35 @@ def patient_flow(work: Work) -> None:
         for field, name in ((1, "reached"), (2, "reason"))
     }
     work.write(PATIENT_FLOW, work.read(PATIENTS).select(*_KEY, **columns))
+    work.write(SLIDE_AREAS, _slide_areas(work))
+
+
+def _slide_areas(work: Work) -> pl.DataFrame:
+    """Measure the slides that the previous commit lacks. A pack's key fixes its tiles and scale."""
+    before = [work.previous.table(SLIDE_AREAS.name)] if work.previous else []
+    is_kept = all(path.exists() for path in work.lake.paths(before))
+    areas = dict(work.lake.read(SLIDE_AREAS, before if is_kept else [])["pack", "area_mm2"].rows())
+    done = work.read(SLIDE_TILING).filter(status="done")
+    for pack, mpp in done["pack", "mpp"].rows():
+        if pack not in areas:
+            tiles = Pack(work.lake.root, pack).index()
+            pixels = covered_area(tiles["x", "y"].to_numpy(), tiles["size"][0])
+            areas[pack] = pixels * (mpp / 1000) ** 2
+    found = pl.Series("area_mm2", [areas[pack] for pack in done["pack"]], pl.Float64)
+    return done.select("cohort", "slide_id", "n_tiles", "pack").with_columns(found)
+
+
+def covered_area(corners: NDArray[np.integer], side: int) -> int:
+    """Return the area of the union of equal squares, from their top left corners as (x, y)."""
+    x, y = corners[np.argsort(corners[:, 0])].astype(np.int64).T
+    area = 0
+    # Between two successive vertical edges, the same squares cover the whole strip.
+    for left, right in pairwise(np.union1d(x, x + side)):
+        first, last = np.searchsorted(x, (left - side, left), side="right")
+        if last > first:
+            gaps = np.diff(np.sort(y[first:last]))
+            area += int(right - left) * int(side + np.minimum(gaps, side).sum())
+    return area
 
 
 def _is_in(frame: pl.DataFrame, key: tuple[str, ...] = _KEY) -> pl.Expr:

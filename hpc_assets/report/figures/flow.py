@@ -1,4 +1,4 @@
-"""Each cohort's patients, from the list to the evaluation."""
+"""Each cohort's patients, from the list to the evaluation, and the sizes of its slides."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from hpc_assets.report.figures.colours import BAND, BLUE, GREY, MUTED
-from hpc_assets.report.figures.fonts import SMALL
-from hpc_assets.report.figures.listing import by_cohort, drawing
-from hpc_assets.report.figures.numbers import count
-from hpc_assets.report.figures.sheet import LEFT, RIGHT, Heading, Sheet, dot
+from hpc_assets.report.figures.fonts import SMALL, width_of
+from hpc_assets.report.figures.listing import by_cohort, drawing, in_order
+from hpc_assets.report.figures.numbers import count, counted
+from hpc_assets.report.figures.sheet import BELOW_AXES, LEFT, RIGHT, Heading, Sheet, dot
 from hpc_assets.report.results import Drawing, Results
 
 if TYPE_CHECKING:
@@ -25,8 +25,11 @@ _STAGES = {
     "followed": "with an outcome",
     "evaluated": "evaluated",
 }
+_FILL = "#e6f1f7"
 _BOX_WIDTH, _BOX_HEIGHT, _LINE = 1.5, 0.66, 0.18
 _PITCH = (RIGHT - LEFT - _BOX_WIDTH) / (len(_STAGES) - 1)
+_SIZES = {"area_mm2": "Tissue area of a slide (mm²)", "n_tiles": "Tissue tiles of a slide"}
+_ROW, _WIDEST_NAME, _GAP = 0.36, 2.0, 0.4
 
 
 def flow_drawings(results: Results) -> Iterator[Drawing]:
@@ -43,6 +46,17 @@ def flow_drawings(results: Results) -> Iterator[Drawing]:
             "Listed patients have a slide or a row in the clinical table. Evaluated patients "
             "have a nested or external score from an HPC model.",
         )
+    if (slides := in_order(results, results.read("slide_areas"), *_SIZES)).height:
+        yield drawing(
+            results,
+            partial(draw_slide_sizes, slides.select("cohort", *_SIZES)),
+            name="slide_sizes",
+            title="Area and tiles per slide",
+            subtitle=counted(slides.height, "tiled slide"),
+            caption="The area under each slide's tissue tiles, and their number, before artefacts "
+            "are removed. A box spans the quartiles, and its line is the median. Whiskers reach "
+            "at most 1.5 box lengths further, and a dot is a slide beyond them.",
+        )
 
 
 def draw_flow(stops: pl.DataFrame, *, heading: Heading) -> Figure:
@@ -52,7 +66,7 @@ def draw_flow(stops: pl.DataFrame, *, heading: Heading) -> Figure:
     for at, (stage, label) in enumerate(_STAGES.items()):
         left = LEFT + at * _PITCH
         centre, right, following = left + _BOX_WIDTH / 2, left + _BOX_WIDTH, left + _PITCH
-        sheet.box(left, top, _BOX_WIDTH, _BOX_HEIGHT, "#e6f1f7", BLUE)
+        sheet.box(left, top, _BOX_WIDTH, _BOX_HEIGHT, _FILL, BLUE)
         sheet.text(centre, middle - 0.11, count(remaining), size=13, ha="center", bold=True)
         sheet.text(centre, middle + 0.16, label, ha="center")
         if stage == "evaluated":
@@ -78,3 +92,32 @@ def _left_out(sheet: Sheet, x: float, arrow: float, lost: pl.DataFrame) -> None:
             left + 0.07, top + 0.17 + line * _LINE, text, size=SMALL + 0.5, room=width - 0.12
         )
     sheet.y = max(sheet.y, top + height + 0.05)
+
+
+def draw_slide_sizes(slides: pl.DataFrame, *, heading: Heading) -> Figure:
+    from matplotlib.cbook import boxplot_stats
+
+    sheet, cohorts = Sheet(heading), slides.partition_by("cohort")
+    names, top, height = [own["cohort"][0] for own in cohorts], sheet.y + 0.05, _ROW * len(cohorts)
+    room = min(max(map(width_of, names)), _WIDEST_NAME)
+    for at, name in enumerate(names):
+        sheet.text(LEFT, top + (at + 0.5) * _ROW, name, room=_WIDEST_NAME)
+    pitch = (RIGHT - LEFT - room - 0.15) / len(_SIZES)
+    for column, (measure, label) in enumerate(_SIZES.items()):
+        axes = sheet.axes(LEFT + room + _GAP + column * pitch, pitch - _GAP, height, top)
+        for at, box in enumerate(boxplot_stats([own[measure].to_numpy() for own in cohorts])):
+            axes.hlines(at, box["whislo"], box["whishi"], MUTED, lw=1, zorder=1.8)
+            axes.barh(at, box["iqr"], 0.55, box["q1"], color=_FILL, edgecolor=BLUE, zorder=1.9)
+            axes.vlines(box["med"], at - 0.275, at + 0.275, BLUE, lw=2)
+            axes.plot(box["fliers"], [at] * len(box["fliers"]), **dot(MUTED, size=2.5))
+        axes.set(
+            xlim=(0, 1.04 * slides[measure].to_numpy().max()),
+            ylim=(len(cohorts) - 0.5, -0.5),
+            yticks=[],
+            xlabel=label,
+        )
+        axes.locator_params(axis="x", nbins=5)
+        axes.spines["left"].set_visible(False)
+        axes.grid(axis="x")
+    sheet.y = top + height + BELOW_AXES
+    return sheet.finish()

@@ -14,6 +14,12 @@ _MOST_REASONS = 20
 _STATUSES = ("excluded", "quarantined", "empty", "pending", "done")
 _STAGES = ("listed", "tiled", "composed", "followed", "evaluated")
 _SLIDE = ["cohort", "slide_id"]
+_MEASURES = {
+    "Tissue area (mm²)": ("slide_areas", "area_mm2"),
+    "Tissue tiles": ("slide_areas", "n_tiles"),
+    "Subtype tiles": ("subtype_calls", "n_tiles"),
+}
+_QUANTILES = {"least": 0, "lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75, "most": 1}
 
 
 class Capped(NamedTuple):
@@ -25,6 +31,8 @@ class Capped(NamedTuple):
 class Flow:
     cohorts: list[Row]
     """Slides by status, tiles, and the patients who reached each stage or a later one."""
+    slide_sizes: list[Row]
+    """The quantiles and the total of each measure of a slide's size, by cohort."""
     slide_reasons: Capped
     patient_reasons: list[Row]
     slides_left_out: Capped
@@ -42,6 +50,7 @@ def study_flow(results: Results) -> Flow:
     stage = pl.col("reached").replace_strict(_STAGES, range(len(_STAGES)))
     return Flow(
         cohorts=[_counts(results, slides, cohort) for cohort in cohort_names(study)],
+        slide_sizes=_slide_sizes(results).to_dicts(),
         slide_reasons=_capped(slide_reasons, _MOST_REASONS),
         patient_reasons=by_cohort(study, _tally(lost_patients, "reached"), stage).to_dicts(),
         slides_left_out=_capped(lost_slides, MOST_LISTED),
@@ -75,6 +84,24 @@ def _counts(results: Results, slides: pl.DataFrame, cohort: str) -> Row:
         "artefacts": artefacts,
         **{stage: reached.is_in(_STAGES[at:]).sum() for at, stage in enumerate(_STAGES)},
     }
+
+
+def _slide_sizes(results: Results) -> pl.DataFrame:
+    value = pl.col("value")
+    summaries = (
+        results.read(table)
+        .select("cohort", value=pl.col(column).cast(pl.Float64))
+        .drop_nulls()
+        .group_by("cohort")
+        .agg(
+            slides=pl.len(),
+            total=value.sum(),
+            **{name: value.quantile(share, "linear") for name, share in _QUANTILES.items()},
+        )
+        .with_columns(measure=pl.lit(measure), is_area=column == "area_mm2")
+        for measure, (table, column) in _MEASURES.items()
+    )
+    return by_cohort(results.study, pl.concat(summaries))
 
 
 def _tally(frame: pl.DataFrame, kind: str) -> pl.DataFrame:

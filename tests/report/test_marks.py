@@ -45,7 +45,8 @@ def test_every_table_that_ranks_hpcs_has_the_marks():
     for section in ("shap", "immune", "gsea"):
         assert "HPC 1†‡" in [row[0] for row in shown.rows(section)]
     assert "HPC 0" in [row[0] for row in shown.rows("shap")]
-    assert "‡ mostly from one site." in shown.text("shap")
+    for section in ("summary", "robustness", "survival", "shap", "immune", "gsea", "cards"):
+        assert shown.text(section).count("‡ mostly from one site.") == 1, section
 
 
 def test_the_catalogs_cautions_are_the_reports_marks(tmp_path):

@@ -253,10 +253,25 @@ def test_the_page_opens_with_the_verdict_and_marks_its_hpcs():
     sets = [{"hpc": 1, "gene_set": HOSTILE, "nes": 2.0, "q_patient": 0.0}]
     shown = page(whole_study(HOSTILE) | {"gsea_results": sets})
     summary = shown.text("summary")
-    assert summary.startswith("Summary Yes The image predicts overall survival better than chance.")
+    assert summary.startswith(
+        "Summary Does the image beat chance? Yes The image predicts overall survival better than"
+    )
+    assert "may be noise" not in shown.text("shap")
     assert "More of HPC 1†‡ raises the predicted risk. † unstable" in summary
     assert f"More of HPC 1†‡ goes with higher {HOSTILE}." in summary
     assert "script" not in {tag for tag, _ in shown.elements}
+
+
+def test_the_ranking_of_a_model_that_may_be_noise_has_a_warning():
+    assert "may be noise" in page(whole_study() | {"evaluation": [c_index(UNSURE)]}).text("shap")
+
+
+def test_the_summary_shows_the_site_that_the_verdict_compares_with():
+    yardstick = lead("site", AHEAD, is_yardstick=True, baseline_c_index=0.601)
+    summary = page(whole_study() | {"c_differences": [yardstick]}).text("summary")
+    assert "among these patients) C-index 0.601. HPC model minus site: +0.100" in summary
+    assert "There is no site-only baseline" not in summary
+    assert "There is no site-only baseline" in page(whole_study()).text("summary")
 
 
 def test_the_summary_gives_the_balanced_accuracy_beside_the_auc():

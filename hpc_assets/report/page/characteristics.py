@@ -46,7 +46,7 @@ def characteristics(results: Results) -> Characteristics | None:
     if patients.is_empty():
         return None
     cohorts = [name for name in cohort_names(results.study) if name in patients["cohort"]]
-    lines = [Line("Patients", "", [count((patients["cohort"] == c).sum()) for c in cohorts])]
+    lines = [Line("Patients", "", [count(patients.filter(cohort=c).height) for c in cohorts])]
     not_given = []
     for trait, known, measures in _traits(results, patients):
         if not known["value"].count():

@@ -52,9 +52,8 @@ class StudyFolder:
         snapshot = Snapshot(lake, graph)
         try:
             for address in addresses:
-                step, head = graph.steps[address.asset], lake.head(address)
-                must_run = step.always_runs or (refit and step.runs_on_refit)
-                if must_run or not snapshot.current(address):
+                head = lake.head(address)
+                if snapshot.must_run(address, refit) or not snapshot.current(address):
                     built = build(lake, graph, address, refit)
                     computed |= {address.asset} if built.is_new else set()
                     if built.is_new or built.commit != head:

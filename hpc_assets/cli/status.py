@@ -19,7 +19,7 @@ from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.plan import Plan, Verdict, plan_run, without_warnings
 from hpc_assets.lake.rehearsal import Stage, staged
-from hpc_assets.lake.releases import all_releases
+from hpc_assets.lake.releases import EARLIER_METHOD, all_releases
 from hpc_assets.lake.withdrawals import read_register
 from hpc_assets.pipeline.inputs.moves import moves_since
 from hpc_assets.study.left_out import left_out
@@ -36,6 +36,8 @@ class ReleaseStatus:
     """What has moved since the held release, or else the served one. None if it is not known."""
     withdrawals: int = 0
     """Of patients that it was trained on. Their rows have left its pins, so they show no move."""
+    is_of_earlier_method: bool = False
+    """An earlier version fitted some of its models, by a method that has since changed."""
     error: str | None = None
 
 
@@ -93,6 +95,7 @@ def _release_status(stage: Stage, study: Study, graph: Graph) -> ReleaseStatus:
         status.withdrawals = sum(release.name in e.trained for e in read_register(stage).entries)
         if release.bundle:
             return status
+        status.is_of_earlier_method = any(map(graph.is_of_earlier_method, release.commits.values()))
         try:
             with without_warnings():
                 moves = dict(moves_since(stage, graph, release))
@@ -145,6 +148,8 @@ def _release_lines(status: ReleaseStatus) -> Iterator[str]:
         yield f"study.yaml holds release {name}, but the catalog serves {served} until a run."
     else:
         yield f"Release {name} is served{', and study.yaml holds it' if status.held else ''}."
+    if status.is_of_earlier_method:
+        yield wrapped(EARLIER_METHOD)
     if status.error:
         yield wrapped(f"It is not known whether its training data have moved. {status.error}")
     elif status.training_data:

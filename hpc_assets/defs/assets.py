@@ -76,11 +76,12 @@ def lineage(lake: Lake, graph: Graph, commit: Commit) -> str:
 
     Dagster compares whole assets, where the lake compares only the tables that were read.
     """
-    parents = (
-        graph.steps[name] for name in sorted(graph.parents(graph.steps[commit.address.asset]))
-    )
+    own = graph.steps[commit.address.asset]
+    parents = (graph.steps[name] for name in sorted(graph.parents(own)))
     sources = (lake.head(each) for step in parents for each in graph.agreeing(commit.address, step))
-    return digest(commit.key, [each and each.data_version for each in (commit, *sources)])
+    # A commit of an earlier method is kept, but Dagster sees a new code version.
+    key = [commit.key, own.version] if graph.is_of_earlier_method(commit) else commit.key
+    return digest(key, [each and each.data_version for each in (commit, *sources)])
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -110,8 +110,8 @@ def check_results(commit: Commit) -> list[dg.AssetCheckResult]:
     ]
 
 
-def _table(rows: Iterable[Mapping[str, Any]], names: Iterable[str]) -> dg.TableMetadataValue:
-    records = [dg.TableRecord(dict(row)) for row in rows]
+def _table(rows: Iterable[Mapping[str, Any]], names: Collection[str]) -> dg.TableMetadataValue:
+    records = [dg.TableRecord({name: row.get(name) for name in names}) for row in rows]
     return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(n) for n in names]))
 
 

@@ -16,7 +16,7 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.catalog import ensure_served, published
 from hpc_assets.lake.commit import Address
 from hpc_assets.lake.graph import Graph
-from hpc_assets.lake.releases import check_new_name
+from hpc_assets.lake.releases import EARLIER_METHOD, check_new_name
 from hpc_assets.lake.step import Step
 from hpc_assets.lake.store import Lake
 from hpc_assets.pipeline.arrivals import wait_for_copies
@@ -63,7 +63,12 @@ def bring_up_to_date(
             graph = graph.naming(request.name)
         with nullcontext(instance) if instance else open_instance(lake) as dagster:
             fail_dead_runs(dagster, lake.root)
-            return Outcome(lake, graph, steps, walk(dagster, lake, graph, steps, request.refit))
+            computed = walk(dagster, lake, graph, steps, request.refit)
+        if not graph.held and any(
+            map(graph.is_of_earlier_method, published(lake).commits.values())
+        ):
+            log.warning(EARLIER_METHOD)
+        return Outcome(lake, graph, steps, computed)
 
 
 def prepare(study: Study, request: Request) -> tuple[Graph, list[Step]]:

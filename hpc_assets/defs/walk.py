@@ -79,10 +79,7 @@ def _due(
     snapshot = Snapshot(lake, graph)
 
     def must_run(address: Address) -> bool:
-        step = graph.steps[address.asset]
-        return (step.always_runs or (refit and step.runs_on_refit)) and str(
-            address
-        ) not in lake.held
+        return snapshot.must_run(address, refit) and str(address) not in lake.held
 
     def is_recorded(address: Address) -> bool:
         commit = None if must_run(address) else snapshot.current(address)

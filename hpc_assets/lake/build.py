@@ -39,6 +39,29 @@ class Snapshot:
             self._current[address] = self._look_up(address)
         return self._current[address]
 
+    def must_run(self, address: Address, refit: bool) -> bool:
+        """Whether the step runs even if its partition is up to date."""
+        step = self._graph.steps[address.asset]
+        return step.always_runs or (refit and (step.runs_on_refit or bool(self.kept(address))))
+
+    def kept(self, address: Address) -> Commit | None:
+        """The latest commit, if an earlier method fitted it from today's settings and inputs.
+
+        One asset's partitions never mix two methods, even after a refit that was stopped.
+        """
+        graph, head = self._graph, self._lake.head(address)
+        if head is None or not graph.is_of_earlier_method(head):
+            return None
+        heads = filter(None, map(self._lake.head, graph.addresses(graph.steps[address.asset])))
+        reads = self.reads(address)
+        stands = (
+            all(map(graph.is_of_earlier_method, heads))
+            and graph.has_settings_of(head)
+            and all(keys.items() <= reads.get(at, {}).items() for at, keys in head.reads.items())
+            and self._lake.is_intact(head)
+        )
+        return head if stands else None
+
     def first_stale_source(self, address: Address) -> Address | None:
         for _, source in self._graph.sources(address):
             if self.current(source) is None:
@@ -78,12 +101,12 @@ class Snapshot:
         is_current = (
             head is not None
             and head.version == step.version
-            and head.settings == self._graph.settings(step.name)
+            and self._graph.has_settings_of(head)
             and self.first_stale_source(address) is None
             and head.reads == self.reads(address)
             and self._lake.is_intact(head)
         )
-        return head if is_current else None
+        return head if is_current else self.kept(address)
 
 
 def build(
@@ -140,6 +163,8 @@ def _reuse_or_compute(
     lake: Lake, graph: Graph, address: Address, refit: bool, run_id: str | None
 ) -> Built:
     step, snapshot = graph.steps[address.asset], Snapshot(lake, graph)
+    if not refit and (kept := snapshot.kept(address)):
+        return Built(kept, is_new=False)
     if stale := snapshot.first_stale_source(address):
         raise StaleInputError(
             f"{address} needs {stale}, which is missing or out of date. Materialise it and the "

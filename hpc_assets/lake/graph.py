@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 
 from hpc_assets.errors import StudyError
-from hpc_assets.lake.commit import Address
+from hpc_assets.lake.commit import Address, Commit
 from hpc_assets.lake.releases import Release
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Step, settings_of
@@ -34,6 +34,18 @@ class Graph:
     def naming(self, release: str) -> "Graph":
         """The same, but new models that it serves get this name."""
         return Graph(self.study, self._declared, self.held, self.settle_seconds, release)
+
+    def is_of_earlier_method(self, commit: Commit) -> bool:
+        """Whether an earlier version made the commit, by a method whose fits are kept."""
+        step = self.steps.get(commit.address.asset)
+        return step is not None and commit.version in step.kept_versions
+
+    def has_settings_of(self, commit: Commit) -> bool:
+        """Whether the study has the commit's settings. An earlier method may have had fewer."""
+        today = self.settings(commit.address.asset)
+        if self.is_of_earlier_method(commit):
+            return all(today.get(name) == value for name, value in commit.settings.items())
+        return bool(commit.settings == today)
 
     def open_lake(self) -> Lake:
         return Lake(self.study.lake, self.held.commits if self.held else None)

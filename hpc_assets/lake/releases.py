@@ -11,7 +11,6 @@ from hpc_assets.errors import StudyError
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.files import digest, write_atomically
 from hpc_assets.lake.schema import Column
-from hpc_assets.lake.step import settings_of
 from hpc_assets.lake.store import Lake, read_files, read_manifest
 from hpc_assets.lake.withdrawals import read_register, save_register
 from hpc_assets.study.bundle import Bundle
@@ -22,6 +21,10 @@ if TYPE_CHECKING:
     from hpc_assets.lake.graph import Graph
 
 RELEASE = Column("release", "VARCHAR", "The release whose models gave this row.", True)
+EARLIER_METHOD = (
+    "The release keeps models that an earlier version of hpc-assets fitted, by a method that has "
+    "since changed. `hpc run --refit` fits a new release by today's method."
+)
 
 
 class Release(BaseModel, frozen=True):
@@ -106,7 +109,7 @@ def record_release(lake: Lake, graph: "Graph", served: Mapping[str, Commit]) -> 
         name=known.name if known else _new_name(lake, graph.next_release),
         created_at=known.created_at if known else now,
         adopted_at=known.adopted_at if known and known == current_release(lake) else now,
-        settings=pinned_settings(graph.study),
+        settings=pinned_settings(graph.study, without=_unused_settings(graph, fitted)),
         models=(known.models if known else {}) | model_keys(graph, fitted),
         clustering=_clustering(lake, fitted),
         commits=(known.commits if known else {}) | fitted,
@@ -146,8 +149,17 @@ def _applied(graph: "Graph", commits: Mapping[str, Commit]) -> list[Commit]:
 
 def _follows_from_study(graph: "Graph", commit: Commit) -> bool:
     step = graph.steps[commit.address.asset]
-    is_same_code = commit.version == step.version or not step.is_fit
-    return is_same_code and commit.settings == settings_of(graph.study, step.settings)
+    stands = commit.version in (step.version, *step.kept_versions) or not step.is_fit
+    return stands and graph.has_settings_of(commit)
+
+
+def _unused_settings(graph: "Graph", fitted: Mapping[str, Commit]) -> set[str]:
+    """The settings that did not exist yet when some of these commits were fitted."""
+    return {
+        name
+        for commit in filter(graph.is_of_earlier_method, fitted.values())
+        for name in graph.settings(commit.address.asset).keys() - commit.settings.keys()
+    }
 
 
 def _inherit_withdrawals(lake: Lake, release: Release) -> None:

@@ -56,6 +56,11 @@ class Table:
         return pl.Schema({column.name: column.dtype for column in self.columns})
 
     @property
+    def selector(self) -> pl.Expr:
+        """Selects those of a frame's columns that the table declares."""
+        return pl.selectors.by_name(*self.schema, require_all=False)
+
+    @property
     def has_later_columns(self) -> bool:
         return any(column.is_later for column in self.columns)
 

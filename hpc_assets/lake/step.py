@@ -154,6 +154,11 @@ class Step:
     """Descriptions by name. A check fails when the step reports problems under its name."""
     version: int = 1
     """Raise this when the same inputs come to give another result."""
+    kept_versions: tuple[int, ...] = ()
+    """Earlier versions whose fits stand until a refit, or until what they were fitted from changes.
+
+    The step must still read every table that those versions read.
+    """
     always_runs: bool = False
     """It looks at the user's files or its own past, so no key can tell that it is up to date."""
     always_runs_if: Callable[[Study], object] = field(default=lambda _: False, repr=False)

@@ -164,6 +164,10 @@ class Lake:
 
     def put(self, table: Table, frame: pl.DataFrame, model: bytes | None = None) -> Stored:
         frame = table.conform(frame)
+        # Without its empty later columns, a table keeps the key that an earlier version gave it.
+        frame = frame.drop(
+            c.name for c in table.columns if c.is_later and not frame[c.name].count()
+        )
         model_hash = hashlib.sha256(model).hexdigest() if model else None
         key = digest(frame.columns, frame.rows(), model_hash)
         rows_file, model_file = f"tables/{table.name}/{key}.parquet", None

@@ -1,5 +1,6 @@
 """The settings that a release pins, and a study that is run under them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from hpc_assets.study.bundle import BUNDLED, DEFAULTS_ONLY
@@ -12,16 +13,21 @@ _PINNED: dict[str, Any] = {
         ("discovery", "seed", "tiling", "encoder", "folds", "artefacts", "atlas"), True
     ),
     "survival": {
-        *("endpoint", "min_tiles", "alpha_range", "alpha_count", "separate_arms", "covariates")
+        *("endpoint", "min_tiles", "alpha_range", "alpha_count", "alpha_by"),
+        *("separate_arms", "covariates"),
     },
     "subtyping": set(Subtyping.model_fields) - {"permutations", "top_tiles", "overlays"},
     "cohorts": {"__all__": {"subtyping"}},
 }
 
 
-def pinned_settings(study: Study) -> dict[str, Any]:
+def pinned_settings(study: Study, without: Iterable[str] = ()) -> dict[str, Any]:
     """All that shapes a model or a score. The settings of analyses and figures stay free."""
-    return study.model_dump(mode="json", include=_PINNED)
+    pinned = study.model_dump(mode="json", include=_PINNED)
+    for section, _, name in (dotted.partition(".") for dotted in without):
+        if name:
+            pinned.get(section, {}).pop(name, None)
+    return pinned
 
 
 def under(study: Study, pinned: dict[str, Any]) -> Study:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from hpc_assets.atlas.neighbours import NeighbourSearch
+from hpc_assets.atlas.shortlist import Groups
 
 _BISECTIONS = 24
 _LEAST_BANDWIDTH = 1e-3
@@ -12,15 +13,20 @@ _LEAST_BANDWIDTH = 1e-3
 
 
 def fuzzy_graph(
-    z: NDArray[np.float32], neighbours: int, device: str | None = None
+    z: NDArray[np.float32], neighbours: int, device: str | None = None, groups: Groups = None
 ) -> sparse.csr_array:
-    """Symmetric float32 edge weights. As in UMAP, a tile counts as one of its own `neighbours`."""
-    directed = _directed_graph(z, NeighbourSearch(z, neighbours, device))
+    """Symmetric float32 edge weights. As in UMAP, a tile counts as one of its own `neighbours`.
+
+    If the tiles have `groups`, such as their sites, every edge joins two different groups.
+    """
+    directed = _directed_graph(z, NeighbourSearch(z, neighbours, device, groups), groups)
     reverse = directed.T.tocsr()
     return directed + reverse - directed.multiply(reverse)
 
 
-def _directed_graph(z: NDArray[np.float32], search: NeighbourSearch) -> sparse.csr_array:
+def _directed_graph(
+    z: NDArray[np.float32], search: NeighbourSearch, groups: Groups
+) -> sparse.csr_array:
     tiles, others = len(z), search.count - 1
     if others == 0:
         return sparse.csr_array((tiles, tiles), dtype=np.float32)
@@ -30,12 +36,12 @@ def _directed_graph(z: NDArray[np.float32], search: NeighbourSearch) -> sparse.c
     def weigh(block: slice, nearest: NDArray[np.int32]) -> None:
         rows, distances = search.ranked(z[block], nearest)
         is_self = rows == np.arange(block.start, block.stop)[:, None]
-        # Identical tiles can crowd a tile out of its own list; then the last of them makes way.
+        # Its group, or identical tiles, can keep a tile off its own list; then the last makes way.
         is_self[:, -1] |= ~is_self.any(axis=1)
         columns[block] = rows[~is_self].reshape(-1, others)
         weights[block] = _memberships(distances[~is_self].reshape(-1, others))
 
-    search.each_block(z, weigh, "Neighbour graph")
+    search.each_block(z, weigh, "Neighbour graph", groups)
     # scipy would copy the columns to 64 bits to match 64-bit row starts.
     starts = np.arange(tiles + 1, dtype=np.int32 if columns.size < 2**31 else np.int64) * others
     graph = sparse.csr_array((weights.ravel(), columns.ravel(), starts), shape=(tiles, tiles))

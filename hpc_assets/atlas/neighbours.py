@@ -11,7 +11,14 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from hpc_assets.atlas.shortlist import Shortlist, Shortlister, Sieve, scoring_matrix
+from hpc_assets.atlas.shortlist import (
+    Groups,
+    Shortlist,
+    Shortlister,
+    Sieve,
+    scoring_matrix,
+    take_groups,
+)
 from hpc_assets.threads import map_threads, slices
 
 _MARGIN = 16
@@ -23,26 +30,35 @@ _VALUES_IN_CACHE = 2**16
 class NeighbourSearch:
     """Finds the `count` nearest reference rows, or all of them if there are fewer.
 
-    Ties go to the lower row. With a `device`, torch makes the shortlists there.
+    Ties go to the lower row. With a `device`, torch makes the shortlists there. If the rows have
+    `groups`, a query of a group gets the nearest rows of the other groups.
     """
 
     def __init__(
-        self, reference: NDArray[np.float32], count: int, device: str | None = None
+        self,
+        reference: NDArray[np.float32],
+        count: int,
+        device: str | None = None,
+        groups: Groups = None,
     ) -> None:
         if count < 1 or len(reference) == 0:
             raise ValueError("A neighbour search needs at least one row and one neighbour.")
         self._reference = _finite_matrix(reference)
-        self.count = min(count, len(reference))
+        largest_group = 0 if groups is None else int(np.bincount(groups).max())
+        if largest_group == len(reference):
+            raise ValueError("A neighbour search between groups needs at least two groups.")
+        self.count = min(count, len(reference) - largest_group)
         # Rounding grows with the distance from the origin, which centring keeps small.
         self._centre = self._reference.mean(axis=0, dtype=np.float64).astype(np.float32)
-        self._rows = _first_copies(self._reference, self.count)
+        self._rows = _possible_neighbours(self._reference, self.count, groups)
+        groups = take_groups(groups, self._rows)
         matrix = scoring_matrix(self._reference[self._rows] - self._centre)
         if device:
             from hpc_assets.atlas.on_device import TopRows
 
-            self._shortlist: Shortlister = TopRows(matrix, device)
+            self._shortlist: Shortlister = TopRows(matrix, device, groups)
         else:
-            self._shortlist = Sieve(matrix)
+            self._shortlist = Sieve(matrix, groups)
 
     def narrowed(self, count: int) -> "NeighbourSearch":
         """A search for fewer neighbours, which shares this one's index."""
@@ -68,6 +84,7 @@ class NeighbourSearch:
         queries: NDArray[np.float32],
         use: Callable[[slice, NDArray[np.int32]], None],
         label: str,
+        groups: Groups = None,
     ) -> None:
         """Calls `use`, from several threads, with each block's nearest rows in no order."""
         queries = _finite_matrix(queries)
@@ -78,7 +95,9 @@ class NeighbourSearch:
             )
         blocks = list(slices(len(queries), _QUERIES_PER_BLOCK))
         map_threads(
-            lambda b: use(b, self._nearest(queries[b])), blocks, f"{label}, blocks of tiles"
+            lambda b: use(b, self._nearest(queries[b], take_groups(groups, b))),
+            blocks,
+            f"{label}, blocks of tiles",
         )
 
     def ranked(
@@ -90,23 +109,26 @@ class NeighbourSearch:
         distances = np.sqrt(np.take_along_axis(squared, order, axis=1)).astype(np.float32)
         return np.take_along_axis(nearest, order, axis=1), distances
 
-    def _nearest(self, queries: NDArray[np.float32]) -> NDArray[np.int32]:
+    def _nearest(self, queries: NDArray[np.float32], groups: Groups) -> NDArray[np.int32]:
         nearest = np.empty((len(queries), self.count), np.int32)
         is_pending, width = np.ones(len(queries), np.bool_), self.count + _MARGIN
         while len(pending := np.flatnonzero(is_pending)):
             for block in slices(len(pending), _CANDIDATES_PER_BLOCK // width):
-                is_certain, rows = self._try(queries[pending[block]], width)
-                done = pending[block][is_certain]
+                due = pending[block]
+                is_certain, rows = self._try(queries[due], width, take_groups(groups, due))
+                done = due[is_certain]
                 nearest[done], is_pending[done] = rows, False
             width = min(4 * width, len(self._rows))
         return nearest
 
     def _try(
-        self, queries: NDArray[np.float32], width: int
+        self, queries: NDArray[np.float32], width: int, groups: Groups
     ) -> tuple[NDArray[np.bool_], NDArray[np.int32]]:
         """Which queries' shortlists are long enough, and their nearest rows."""
         centred = queries - self._centre
-        listed = self._shortlist(np.pad(centred, ((0, 0), (0, 1)), constant_values=1), width)
+        listed = self._shortlist(
+            np.pad(centred, ((0, 0), (0, 1)), constant_values=1), width, groups
+        )
         last = np.partition(listed.scores, self.count - 1, axis=1)[:, self.count - 1]
         doubt = _doubt(centred, last)
         is_certain = last + doubt < listed.floor
@@ -146,11 +168,17 @@ def _finite_matrix(z: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.ascontiguousarray(z, dtype=np.float32)
 
 
-def _first_copies(z: NDArray[np.float32], count: int) -> NDArray[np.int32]:
-    """The rows with fewer than `count` identical rows before them.
+def _possible_neighbours(z: NDArray[np.float32], count: int, groups: Groups) -> NDArray[np.int32]:
+    """The rows without the surplus copies of a tile, since blank tiles would widen every search."""
+    if groups is None:
+        return _first_copies(z, count)
+    # Of twice `count` copies with at most `count` in a group, enough lie outside any group.
+    rows = _first_copies(np.column_stack([z, groups.astype(np.float32)]), count)
+    return rows[_first_copies(z[rows], 2 * count)]
 
-    No other row can be a neighbour, and thousands of blank tiles would widen every search.
-    """
+
+def _first_copies(z: NDArray[np.float32], count: int) -> NDArray[np.int32]:
+    """The rows with fewer than `count` identical rows before them."""
     whole_rows = z.view(np.dtype((np.void, z.shape[1] * z.itemsize))).ravel()
     order = np.argsort(whole_rows, kind="stable")
     ordered = whole_rows[order]

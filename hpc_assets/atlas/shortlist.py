@@ -26,8 +26,14 @@ class Shortlist(NamedTuple):
     """No row that is left out scores less."""
 
 
-Shortlister = Callable[[NDArray[np.float32], int], Shortlist]
-"""From queries with a last column of ones, and how many rows each should get at least."""
+Groups = NDArray[np.int32] | None
+"""A group for each row or query. If there are any, a query gets no row of its own group."""
+Shortlister = Callable[[NDArray[np.float32], int, Groups], Shortlist]
+"""From queries with a last column of ones, how many rows each should get, and their groups."""
+
+
+def take_groups(groups: Groups, at: NDArray[np.integer] | slice) -> Groups:
+    return None if groups is None else groups[at]
 
 
 def scoring_matrix(reference: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -38,18 +44,20 @@ def scoring_matrix(reference: NDArray[np.float32]) -> NDArray[np.float32]:
 class Sieve:
     """A `Shortlister` for the CPU. About one query in 10,000 gets fewer rows than were asked."""
 
-    def __init__(self, matrix: NDArray[np.float32]) -> None:
+    def __init__(self, matrix: NDArray[np.float32], groups: Groups = None) -> None:
         # The order changes only the time that a search takes.
         self._rows = np.random.default_rng(0).permutation(len(matrix)).astype(np.int32)
-        self._matrix = matrix[self._rows]
+        self._matrix, self._groups = matrix[self._rows], take_groups(groups, self._rows)
         self._pilot = min(len(matrix), _PILOT_ROWS_PER_ROOT * math.isqrt(len(matrix)))
 
-    def __call__(self, queries: NDArray[np.float32], width: int) -> Shortlist:
-        scores = queries @ self._matrix[: self._pilot].T
+    def __call__(
+        self, queries: NDArray[np.float32], width: int, groups: Groups = None
+    ) -> Shortlist:
+        scores = self._scores(queries, groups, slice(self._pilot))
         floor = self._threshold(scores, width)
         found = [_below(scores, floor, 0)]
         for start in range(self._pilot, len(self._matrix), _ROWS_PER_BLOCK):
-            scores = queries @ self._matrix[start : start + _ROWS_PER_BLOCK].T
+            scores = self._scores(queries, groups, slice(start, start + _ROWS_PER_BLOCK))
             found.append(_below(scores, floor, start))
         query, place, score = map(np.concatenate, zip(*found, strict=True))
         # numpy sorts small integers in one pass.
@@ -61,6 +69,14 @@ class Sieve:
         listed.scores[is_filled] = score[order]
         listed.rows[is_filled] = self._rows[place[order]]
         return listed
+
+    def _scores(
+        self, queries: NDArray[np.float32], groups: Groups, rows: slice
+    ) -> NDArray[np.float32]:
+        scores = queries @ self._matrix[rows].T
+        if groups is not None and self._groups is not None:
+            np.putmask(scores, groups[:, None] == self._groups[rows], np.inf)
+        return scores
 
     def _threshold(self, scores: NDArray[np.float32], width: int) -> NDArray[np.float32]:
         expected = width * self._pilot / len(self._matrix)

@@ -7,6 +7,7 @@ import polars as pl
 from joblib import Parallel, delayed
 from numpy.typing import NDArray
 from sksurv.linear_model import CoxPHSurvivalAnalysis
+from sksurv.linear_model.coxph import CoxPHOptimizer
 from sksurv.metrics import concordance_index_censored
 from sksurv.util import Surv
 
@@ -16,7 +17,12 @@ Array = NDArray[Any]
 
 
 def search(
-    clock: Clock, folder: str, resolutions: list[float], alphas: list[float], processes: int
+    clock: Clock,
+    folder: str,
+    resolutions: list[float],
+    reported: float,
+    alphas: list[float],
+    processes: int,
 ) -> dict[str, Any]:
     patients = pl.read_parquet(f"{folder}/patients.parquet")
     outcomes = Surv.from_arrays(patients["event"].to_numpy(), patients["time_days"].to_numpy())
@@ -28,44 +34,44 @@ def search(
     warm_up = job(clr["all"][resolutions[0]], outcomes, outer == folds[0], alphas[-1:] * 20)
     parallel([warm_up] * 2 * processes)
 
-    def cross_validate(jobs: list[Any]) -> tuple[Array, tuple[float, float], float]:
-        c = np.reshape(parallel(jobs), (len(folds), len(resolutions), len(alphas)))
-        means = c.mean(axis=0)
-        tied = [(resolutions[r], alphas[a]) for r, a in np.argwhere(means >= means.max() - 1e-12)]
-        # Our rule for ties: the lower resolution, then the alpha nearest 1.
-        return c, min(tied, key=lambda at: (at[0], abs(np.log(at[1])), at[1])), means.max()
+    def best(scores: Array) -> tuple[float, float]:
+        """The alpha of the greatest likelihood, and its mean C, from (folds, alphas, 2) scores."""
+        c_index, likelihood = scores.mean(axis=0).T
+        return alphas[likelihood.argmax()], c_index[likelihood.argmax()]
 
     with clock("selection"):
-        c, (resolution, alpha), _ = cross_validate(
-            [job(clr[f][r], outcomes, outer == f, alphas) for f in folds for r in resolutions]
-        )
+        jobs = [job(clr[f][r], outcomes, outer == f, alphas) for f in folds for r in resolutions]
+        scores = np.reshape(parallel(jobs), (len(folds), len(resolutions), len(alphas), 2))
+        alpha, _ = best(scores[:, resolutions.index(reported)])
     with clock("final fits"):
         parallel(
-            delayed(_fit)(atlas[resolution][outer != f], outcomes[outer != f], alpha)
+            delayed(_fit)(atlas[reported][outer != f], outcomes[outer != f], alpha)
             for f, atlas in clr.items()
         )
-    choices, c_indices = {"all": (resolution, alpha)}, c.ravel().tolist()
+    choices, c_indices = {"all": alpha}, scores[..., 0].ravel().tolist()
     with clock("nested"):
         for fold in folds:
-            rest = outer != fold
+            x, rest = clr[fold][reported], outer != fold
             inner = patients[fold].to_numpy()[rest]
-            _, (resolution, alpha), mean = cross_validate(
-                [
-                    job(clr[fold][r][rest], outcomes[rest], inner == f, alphas)
-                    for f in folds
-                    for r in resolutions
-                ]
-            )
-            choices[fold] = (resolution, alpha)
-            c_indices += [mean, *_held_out(clr[fold][resolution], outcomes, ~rest, [alpha])]
+            jobs = [job(x[rest], outcomes[rest], inner == f, alphas) for f in folds]
+            choices[fold], mean = best(np.array(parallel(jobs)))
+            c_indices += [mean, _held_out(x, outcomes, ~rest, [choices[fold]])[0][0]]
     return {"choices": choices, "c_indices": c_indices}
 
 
-def _held_out(x: Array, outcomes: Array, test: Array, alphas: list[float]) -> list[float]:
+def _held_out(x: Array, outcomes: Array, test: Array, alphas: list[float]) -> list[list[float]]:
+    """For each alpha, Harrell's C and the log partial likelihood of the `test` patients."""
     scaled = (x[test] - x[~test].mean(axis=0)) / x[~test].std(axis=0, ddof=1)
     event, time = outcomes["event"][test], outcomes["time"][test]
-    risks = (_fit(x[~test], outcomes[~test], alpha).predict(scaled) for alpha in alphas)
-    return [concordance_index_censored(event, time, risk)[0] for risk in risks]
+    loss = CoxPHOptimizer(scaled, event, time, np.zeros(x.shape[1]), "efron")
+    models = (_fit(x[~test], outcomes[~test], alpha) for alpha in alphas)
+    return [
+        [
+            concordance_index_censored(event, time, model.predict(scaled))[0],
+            -len(time) * loss.nlog_likelihood(model.coef_),
+        ]
+        for model in models
+    ]
 
 
 def _fit(x: Array, outcomes: Array, alpha: float) -> CoxPHSurvivalAnalysis:

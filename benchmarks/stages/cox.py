@@ -25,6 +25,7 @@ def compare(bench: Bench) -> list[Row]:
     _make_study(folder, patients, hpcs, Folds(count=folds))
     grid = alpha_grid(*Survival().alpha_range, alphas).tolist()
     given: dict[str, Any] = {"folder": folder, "resolutions": list(hpcs), "alphas": grid}
+    given["reported"] = list(hpcs)[len(hpcs) // 2]
     ours = bench.run("ours.cox:search", **given, seed=_SEED)
     peer = bench.run("peers.sksurv_loop:search", **given, processes=bench.cores)
 

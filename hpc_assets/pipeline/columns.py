@@ -25,7 +25,8 @@ ENDPOINT = Column("endpoint", "VARCHAR", "The outcome, such as `os` or `pfi`.")
 MODEL = Column(
     "model",
     "VARCHAR",
-    "`hpc`, on HPC compositions; `hpc:ARM`, on those of one arm; `clinical` or `site`, a baseline.",
+    "`hpc`, on HPC compositions; `hpc:ARM`, on those of one arm; `clinical` or `site`, a baseline; "
+    "`combined`, on HPC compositions and clinical covariates.",
 )
 LOG_HAZARD = Column("log_hazard", "DOUBLE", "Log hazard ratio to the mean training patient.")
 RISK_GROUP = Column(

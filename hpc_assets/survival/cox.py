@@ -1,11 +1,13 @@
 """Ridge Cox regression with Efron's ties, fitted by scikit-survival."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from hpc_assets.survival.efron import Penalty
 from hpc_assets.survival.risk_sets import as_outcomes
 
 _LEAST_SD = 1e-12
@@ -62,14 +64,20 @@ def standardise(x: ArrayLike) -> Standardised:
     return Standardised(mean, sd, is_varying, (centred / sd)[:, is_varying])
 
 
-def fit_ridge_cox(x: ArrayLike, time: ArrayLike, event: ArrayLike, alpha: float) -> RidgeCox:
+def penalties_of(alpha: float, covariates: int, fixed: Sequence[float]) -> NDArray[np.float64]:
+    """A penalty for each covariate: those that are `fixed` for the first, and then `alpha`."""
+    return np.array([*fixed, *[alpha] * (covariates - len(fixed))])
+
+
+def fit_ridge_cox(x: ArrayLike, time: ArrayLike, event: ArrayLike, alpha: Penalty) -> RidgeCox:
     """Fits standardised covariates. `alpha` is lifelines' `penalizer`: a penalty per patient."""
     scaled = standardise(x)
-    return scaled.model(cox_coefficients(scaled.values, time, event, alpha * len(scaled.values)))
+    penalty = np.broadcast_to(alpha, len(scaled.mean))[scaled.is_varying] * len(scaled.values)
+    return scaled.model(cox_coefficients(scaled.values, time, event, penalty))
 
 
 def cox_coefficients(
-    x: NDArray[np.float64], time: ArrayLike, event: ArrayLike, penalty: float
+    x: NDArray[np.float64], time: ArrayLike, event: ArrayLike, penalty: Penalty
 ) -> NDArray[np.float64] | None:
     """Maximises log partial likelihood - penalty / 2 * |beta|^2, on the covariates as given.
 
@@ -79,7 +87,8 @@ def cox_coefficients(
     from sksurv.linear_model import CoxPHSurvivalAnalysis
     from sksurv.util import Surv
 
-    if not penalty >= 0:
+    penalties = np.full(x.shape[1], penalty, np.float64)
+    if not np.all(np.asarray(penalty) >= 0):
         raise ValueError(f"The ridge penalty must be 0 or more, not {penalty}.")
     times, events = as_outcomes(time, event, len(x))
     if len(x) < 2 or not events.any():
@@ -87,7 +96,7 @@ def cox_coefficients(
     if x.shape[1] == 0:
         return np.zeros(0)
     outcomes = Surv.from_arrays(events, times)
-    model = CoxPHSurvivalAnalysis(alpha=float(penalty), ties="efron")
+    model = CoxPHSurvivalAnalysis(alpha=penalties, ties="efron")
     # An overflow in a trial step is harmless if the fit recovers, and raises if it does not.
     with warnings.catch_warnings(record=True) as caught, np.errstate(all="ignore"):
         warnings.simplefilter("always")

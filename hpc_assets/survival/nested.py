@@ -1,6 +1,6 @@
 """Choosing and fitting a ridge Cox model by cross-validation, and that whole search nested."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,73 +8,86 @@ import polars as pl
 
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.study.folds import Folds
-from hpc_assets.survival.cox import RidgeCox, fit_ridge_cox, standardise
+from hpc_assets.survival.cox import RidgeCox, fit_ridge_cox, penalties_of, standardise
 from hpc_assets.survival.dealing import inner_folds
 from hpc_assets.survival.efron import Floats
 from hpc_assets.survival.inference import LEAST_EVENTS
-from hpc_assets.survival.selection import choose, score_alphas
-
-Candidates = Mapping[float | None, Floats]
-"""Covariates at each resolution, a row for each patient. Clinical ones have no resolution."""
+from hpc_assets.survival.selection import Search, ranked_alphas, score_held_out
 
 
 @dataclass(frozen=True)
 class Chosen:
-    resolution: float | None
     alpha: float
     selection_c_index: float
     model: RidgeCox
     training: pl.DataFrame
     """The patients that it was fitted on, with their `log_hazard`."""
 
+    @property
+    def high_risk_above(self) -> float:
+        return float(np.median(self.training["log_hazard"]))
 
-def choose_and_fit(patients: pl.DataFrame, candidates: Candidates, alphas: Floats) -> Chosen:
-    """The candidate with the best mean C over the patients' `fold`, fitted on them all."""
-    time, event = patients["time_days"].to_numpy(), patients["event"].to_numpy()
-    if event.sum() < LEAST_EVENTS:
+
+def choose_and_fit(
+    patients: pl.DataFrame, x: Floats, search: Search, n_clinical: int = 0
+) -> Chosen:
+    """The penalty that scores best over the patients' `fold`, fitted on them all.
+
+    The first `n_clinical` covariates keep the penalty that they would get alone. Under one penalty
+    for all, a few strong covariates would be shrunk as hard as many weak ones.
+    """
+    if (events := patients["event"].sum()) < LEAST_EVENTS:
         raise NotEstimableError(
-            f"The {len(event)} training patients have {event.sum()} events, and a model needs "
+            f"The {patients.height} training patients have {events} events, and a model needs "
             f"{LEAST_EVENTS}. Add follow-up, and `hpc run --refit`."
         )
-    varying = {r: x for r, x in candidates.items() if standardise(x).is_varying.any()}
-    if not varying:
+    if not standardise(x).is_varying.any():
         raise NotEstimableError(
             "Every covariate is constant among the training patients. Check their values or, "
             "for HPCs, raise atlas.resolutions."
         )
-    best = choose(_cross_validate(patients, varying, alphas))
-    if best is None:
+    fixed: list[float] = []
+    if n_clinical:
+        fixed = [choose_and_fit(patients, x[:, :n_clinical], search).alpha] * n_clinical
+    folds = patients["fold"].unique().sort()
+    scores = pl.concat(score_held_out(patients, x, fold, search.alphas, fixed) for fold in folds)
+    return fit_best(patients, x, ranked_alphas(scores, search.by), fixed)
+
+
+def fit_best(
+    patients: pl.DataFrame, x: Floats, ranked: pl.DataFrame, fixed: Sequence[float] = ()
+) -> Chosen:
+    """The first of the `ranked` penalties whose fit to all the patients converges."""
+    if ranked.is_empty():
         raise NotEstimableError(
-            "No candidate could be scored, since a fold needs events on both its sides. "
+            "No penalty could be scored, since a fold needs events on both its sides. "
             "Lower folds.count, or add follow-up."
         )
-    resolution, alpha, c_index = best
-    model = fit_ridge_cox(varying[resolution], time, event, alpha)
-    if not model.converged:
-        raise NotEstimableError(why_not_converged(event.sum(), alpha))
-    training = patients.with_columns(log_hazard=model.log_hazard(varying[resolution]))
-    return Chosen(resolution, alpha, c_index, model, training)
+    time, event = patients["time_days"].to_numpy(), patients["event"].to_numpy()
+    for alpha, c_index in ranked["alpha", "c_index"].rows():
+        model = fit_ridge_cox(x, time, event, penalties_of(alpha, x.shape[1], fixed))
+        if model.converged:
+            training = patients.with_columns(log_hazard=model.log_hazard(x))
+            return Chosen(alpha, c_index, model, training)
+    raise NotEstimableError(why_not_converged(event.sum(), ranked["alpha"].to_numpy().max()))
 
 
 def score_fold(
     patients: pl.DataFrame,
-    candidates: Candidates,
+    x: Floats,
     fold: str,
-    alphas: Floats,
+    search: Search,
     folds: Folds,
     seed: int,
+    n_clinical: int = 0,
 ) -> tuple[Chosen, pl.DataFrame]:
     """Chooses and fits a model without one fold's patients, and then scores them once."""
     is_held_out = (patients["fold"] == fold).to_numpy()
     training = patients.filter(~is_held_out)
-    chosen = choose_and_fit(
-        training.with_columns(fold=inner_folds(training, folds, seed)),
-        {resolution: x[~is_held_out] for resolution, x in candidates.items()},
-        alphas,
-    )
-    log_hazard = chosen.model.log_hazard(candidates[chosen.resolution][is_held_out])
-    threshold = float(np.median(chosen.training["log_hazard"]))
-    return chosen, with_risk(patients.filter(is_held_out), log_hazard, threshold)
+    training = training.with_columns(fold=inner_folds(training, folds, seed))
+    chosen = choose_and_fit(training, x[~is_held_out], search, n_clinical)
+    log_hazard = chosen.model.log_hazard(x[is_held_out])
+    return chosen, with_risk(patients.filter(is_held_out), log_hazard, chosen.high_risk_above)
 
 
 def with_risk(patients: pl.DataFrame, log_hazard: Floats, threshold: float) -> pl.DataFrame:
@@ -83,28 +96,8 @@ def with_risk(patients: pl.DataFrame, log_hazard: Floats, threshold: float) -> p
     return patients.with_columns(log_hazard=log_hazard, risk_group=groups)
 
 
-def score_held_out(patients: pl.DataFrame, x: Floats, fold: str, alphas: Floats) -> pl.DataFrame:
-    """For each `alpha`, the `c_index` in this `fold` of a fit to the others; null without one."""
-    test = (patients["fold"] == fold).to_numpy()
-    time, event = patients["time_days"].to_numpy(), patients["event"].to_numpy()
-    c_index = score_alphas(
-        x[~test], time[~test], event[~test], x[test], time[test], event[test], alphas
-    )
-    return pl.DataFrame({"alpha": alphas, "c_index": c_index, "fold": fold}, nan_to_null=True)
-
-
 def why_not_converged(events: int, alpha: float) -> str:
     return (
         f"The Cox fit on {events} events did not converge at alpha {alpha:.3g}. "
         "Raise the first value of survival.alpha_range, or add follow-up."
-    )
-
-
-def _cross_validate(patients: pl.DataFrame, candidates: Candidates, alphas: Floats) -> pl.DataFrame:
-    return pl.concat(
-        score_held_out(patients, x, fold, alphas).with_columns(
-            resolution=pl.lit(resolution, pl.Float64)
-        )
-        for fold in patients["fold"].unique().sort()
-        for resolution, x in candidates.items()
     )

@@ -5,12 +5,14 @@ starts every fit from zero. Here each fit starts so near its optimum, extrapolat
 before it, that one Hessian is usually enough.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.linalg.lapack import dpotrf, dpotrs
 from threadpoolctl import ThreadpoolController
 
-from hpc_assets.survival.cox import RidgeCox, standardise
+from hpc_assets.survival.cox import RidgeCox, penalties_of, standardise
 from hpc_assets.survival.efron import EfronLoss, Floats, minimise
 from hpc_assets.survival.risk_sets import as_outcomes
 
@@ -23,9 +25,9 @@ _LEAST_SHRINKAGE = 10
 
 
 def ridge_path(
-    x: ArrayLike, time: ArrayLike, event: ArrayLike, alphas: ArrayLike
+    x: ArrayLike, time: ArrayLike, event: ArrayLike, alphas: ArrayLike, fixed: Sequence[float] = ()
 ) -> list[RidgeCox]:
-    """One model for each alpha, in the order given."""
+    """One model for each alpha, in the order given. The first covariates may have `fixed` ones."""
     scaled = standardise(x)
     patients, covariates = scaled.values.shape
     penalties = np.asarray(alphas, dtype=np.float64) * patients
@@ -37,6 +39,8 @@ def ridge_path(
         return models
     loss = EfronLoss(scaled.values, times, events)
     falling = np.argsort(-penalties)
+    own = penalties_of(np.nan, len(scaled.mean), fixed)[scaled.is_varying] * patients
+    is_fixed = ~np.isnan(own)
     # On matrices this small, BLAS threads mostly wait for each other when the cores are busy.
     with _BLAS.limit(limits=1), np.errstate(all="ignore"):
         weights = _extrapolation(penalties[falling], int(events.sum()))
@@ -44,9 +48,10 @@ def ridge_path(
         path = np.zeros((_EXTRAPOLATED_FROM + len(penalties), covariates))
         for step, at in enumerate(falling):
             before = path[step : step + _EXTRAPOLATED_FROM]
-            beta = _polish(loss, penalties[at], weights[step] @ before)
+            penalty = np.where(is_fixed, own, penalties[at])
+            beta = _polish(loss, penalty, np.where(is_fixed, before[-1], weights[step] @ before))
             if beta is None:
-                beta = minimise(loss, penalties[at], before[-1])
+                beta = minimise(loss, penalty, before[-1])
             models[at] = scaled.model(beta)
             path[step + _EXTRAPOLATED_FROM] = before[-1] if beta is None else beta
     return models
@@ -67,9 +72,9 @@ def _extrapolation(penalties: Floats, deaths: int) -> Floats:
     return np.where(earlier >= 0, weights, 0)
 
 
-def _polish(loss: EfronLoss, penalty: float, beta: Floats) -> Floats | None:
+def _polish(loss: EfronLoss, penalty: Floats, beta: Floats) -> Floats | None:
     """Newton's steps with the Hessian at `beta`. None if they do not shrink quickly."""
-    if penalty == 0 or len(beta) == 0:
+    if len(beta) == 0 or not penalty.all():
         return None
     gradient, hessian = loss.derivatives(beta, penalty)
     factor, has_failed = dpotrf(hessian)

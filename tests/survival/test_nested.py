@@ -7,30 +7,33 @@ from sksurv.util import Surv
 
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.study.folds import Folds
-from hpc_assets.survival.cox import alpha_grid
+from hpc_assets.survival import nested
+from hpc_assets.survival.cox import alpha_grid, fit_ridge_cox, standardise
 from hpc_assets.survival.evaluation import harrell_c
 from hpc_assets.survival.nested import choose_and_fit, score_fold
+from hpc_assets.survival.ridge_path import ridge_path
+from hpc_assets.survival.selection import Search
 
 ALPHAS = alpha_grid(0.01, 100, 4)
 
 
-def cohort(seed, size=60, effect=0.0):
+def cohort(seed, size=60, effect=0.0, width=6):
     random = np.random.default_rng(seed)
-    candidates = {float(width): random.normal(size=(size, width)) for width in (2, 3, 4, 5, 6, 7)}
+    x = random.normal(size=(size, width))
     patients = pl.DataFrame(
         {
             "patient_id": [f"p{number:03}" for number in range(size)],
             "fold": (np.arange(size) % 3).astype(str),
             "stage": pl.Series([None] * size, dtype=pl.String),
-            "time_days": random.exponential(np.exp(-effect * candidates[4.0][:, 0])),
+            "time_days": random.exponential(np.exp(-effect * x[:, 0])),
             "event": random.random(size) < 0.7,
         }
     )
-    return patients, candidates
+    return patients, x
 
 
-def test_the_choice_is_that_of_a_scikit_survival_loop():
-    patients, candidates = cohort(0, effect=1)
+def test_the_papers_choice_is_that_of_a_scikit_survival_loop():
+    patients, x = cohort(0, effect=1)
     y, fold = (
         Surv.from_arrays(patients["event"], patients["time_days"]),
         patients["fold"].to_numpy(),
@@ -43,33 +46,72 @@ def test_the_choice_is_that_of_a_scikit_survival_loop():
             y["event"][test], y["time"][test], model.predict(x[test])
         )[0]
 
-    scores = {
-        (resolution, alpha): np.mean([held_out_c(x, alpha, fold == k) for k in "012"])
-        for resolution, x in candidates.items()
-        for alpha in ALPHAS
-    }
-    chosen = choose_and_fit(patients, candidates, ALPHAS)
-    assert chosen.resolution == 4
+    scores = {alpha: np.mean([held_out_c(x, alpha, fold == k) for k in "012"]) for alpha in ALPHAS}
+    chosen = choose_and_fit(patients, x, Search(ALPHAS, "c_index"))
     assert chosen.selection_c_index == pytest.approx(max(scores.values()))
-    assert chosen.selection_c_index == pytest.approx(scores[chosen.resolution, chosen.alpha])
+    assert chosen.selection_c_index == pytest.approx(scores[chosen.alpha])
 
 
-def test_on_noise_the_selection_score_is_optimistic_and_the_nested_one_is_not():
-    selection, nested = [], []
+def test_the_likelihood_finds_the_scale_of_an_effect_where_the_c_index_is_blind():
+    patients, x = cohort(0, size=300, effect=1, width=1)
+    alphas = alpha_grid(1e-3, 1e3, 13)
+    by_likelihood, by_c = (
+        choose_and_fit(patients, x, Search(alphas, by)).model.beta[0]
+        for by in ("likelihood", "c_index")
+    )
+    assert by_likelihood == pytest.approx(1, abs=0.15)
+    assert by_c < 0.5
+
+
+def test_on_noise_the_nested_c_index_is_not_optimistic():
+    search, selection, honest = Search(ALPHAS, "c_index"), [], []
     for seed in range(20):
-        patients, candidates = cohort(seed)
-        selection.append(choose_and_fit(patients, candidates, ALPHAS[1:2]).selection_c_index)
-        scores = pl.concat(
-            score_fold(patients, candidates, k, ALPHAS[1:2], Folds(count=3), seed)[1] for k in "012"
-        )
-        nested.append(harrell_c(*scores["time_days", "event", "log_hazard", "fold"]))
-    assert np.mean(selection) > 0.55
-    assert abs(np.mean(nested) - 0.5) < 0.03
+        patients, x = cohort(seed, width=30)
+        selection.append(choose_and_fit(patients, x, search).selection_c_index)
+        folds = (score_fold(patients, x, k, search, Folds(count=3), seed)[1] for k in "012")
+        honest.append(harrell_c(*pl.concat(folds)["time_days", "event", "log_hazard", "fold"]))
+    assert np.mean(selection) > np.mean(honest)
+    assert abs(np.mean(honest) - 0.5) < 0.03
+
+
+def test_a_penalty_whose_fit_does_not_converge_gives_way_to_the_next(monkeypatch):
+    patients, x = cohort(0, effect=1)
+    best = choose_and_fit(patients, x, Search(ALPHAS)).alpha
+
+    def failing_at_the_best(x, time, event, alpha):
+        fails = alpha[0] == best
+        return standardise(x).model(None) if fails else fit_ridge_cox(x, time, event, alpha)
+
+    monkeypatch.setattr(nested, "fit_ridge_cox", failing_at_the_best)
+    chosen = choose_and_fit(patients, x, Search(ALPHAS))
+    assert chosen.alpha != best
+    assert chosen.model.converged
+    with pytest.raises(NotEstimableError, match="did not converge"):
+        choose_and_fit(patients, x, Search(np.array([best])))
+
+
+def test_many_covariates_of_noise_do_not_shrink_a_strong_clinical_one():
+    patients, x = cohort(1, size=200, effect=1, width=41)
+    search = Search(alpha_grid(1e-3, 1e3, 13))
+    alone = choose_and_fit(patients, x[:, :1], search).model.beta[0]
+    apart, alike = (choose_and_fit(patients, x, search, n).model.beta[0] for n in (1, 0))
+    assert apart == pytest.approx(alone, rel=0.05)
+    assert alike < 0.8 * alone
+
+
+def test_a_path_with_fixed_penalties_has_scikit_survivals_optima():
+    patients, x = cohort(2, effect=1)
+    x[:, 1] = 7
+    time, event = patients["time_days"], patients["event"]
+    for alpha, model in zip(ALPHAS, ridge_path(x, time, event, ALPHAS, [0.02] * 3), strict=True):
+        peer = CoxPHSurvivalAnalysis(60 * np.array([0.02] * 2 + [alpha] * 3), ties="efron")
+        peer.fit(standardise(x).values, Surv.from_arrays(event, time))
+        np.testing.assert_allclose(np.delete(model.beta, 1), peer.coef_, atol=1e-6)
 
 
 def test_too_few_events_or_constant_covariates_are_explained():
-    patients, candidates = cohort(0)
+    patients, x = cohort(0)
     with pytest.raises(NotEstimableError, match="have 4 events"):
-        choose_and_fit(patients.with_columns(event=np.arange(60) < 4), candidates, ALPHAS)
+        choose_and_fit(patients.with_columns(event=np.arange(60) < 4), x, Search(ALPHAS))
     with pytest.raises(NotEstimableError, match="constant"):
-        choose_and_fit(patients, {None: np.ones((60, 2))}, ALPHAS)
+        choose_and_fit(patients, np.ones((60, 2)), Search(ALPHAS))

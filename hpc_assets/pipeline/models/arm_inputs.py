@@ -109,12 +109,13 @@ def arm_tiling(work: Work) -> None:
 )
 def arm_compositions(work: Work) -> None:
     """The pinned arm patients' compositions. The per-slide files are shared with their cohort."""
-    labels: list[Path] = []
+    counted: list[Path] = []
     for (cohort,), tiling in work.read(ARM_TILING).partition_by("cohort", as_dict=True).items():
         local = work.at(cohort=cohort)
         embeddings = embed_slides(local, tiling)
-        labels += label_slides(local, embeddings, flag_slides(local, embeddings, tiling)).values()
-    work.write(ARM_COMPOSITIONS, compose(work, labels, work.paths(TRAINING_ARMS)))
+        labels, votes = label_slides(local, embeddings, flag_slides(local, embeddings, tiling))
+        counted += (votes or labels).values()
+    work.write(ARM_COMPOSITIONS, compose(work, counted, work.paths(TRAINING_ARMS)))
 
 
 def _read_arms(work: Work, arms: list[str]) -> dict[Table, pl.DataFrame]:
@@ -122,7 +123,7 @@ def _read_arms(work: Work, arms: list[str]) -> dict[Table, pl.DataFrame]:
     if clinical is None or not clinical.patients["arm"].str.to_lowercase().is_in(arms).any():
         return {}
     slides = list_slides(work, clinical).slides
-    # Their outcomes helped to choose the resolution.
+    # Their outcomes are in the discovery cohort's models already.
     shared = shared_patients(slides, work.read(TRAINING_SET))
     slides = slides.filter(~pl.col("patient_id").is_in(list(shared)), status="pending")
     patients = (

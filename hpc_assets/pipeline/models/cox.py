@@ -6,29 +6,31 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from hpc_assets.errors import Problem
+from hpc_assets.errors import NotEstimableError, Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.compositions import TRAINING_COMPOSITIONS, clr_of
-from hpc_assets.pipeline.hpcs.resolution import (
-    RESOLUTION_KNEES,
-    RESOLUTION_SCORES,
-    unsupervised_choice,
-)
+from hpc_assets.pipeline.hpcs.resolution import CHOICE_SETTINGS, CHOICE_TABLES, unsupervised_choice
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_OUTCOMES, follow_up
 from hpc_assets.progress import progress
 from hpc_assets.survival.cox import alpha_grid, fit_ridge_cox
 from hpc_assets.survival.inference import LEAST_EVENTS
-from hpc_assets.survival.nested import score_held_out, why_not_converged
-from hpc_assets.survival.selection import choose
+from hpc_assets.survival.nested import Chosen, fit_best, why_not_converged
+from hpc_assets.survival.selection import (
+    Search,
+    clearly_better_resolution,
+    ranked_alphas,
+    score_held_out,
+)
 
 FEW_EVENTS = 20
+ALPHA_SETTINGS = ("survival.alpha_range", "survival.alpha_count", "survival.alpha_by")
 SELECTION_C = Column(
     "selection_c_index",
     "DOUBLE",
-    "Mean Harrell's C over the held-out folds. It chose the model, so it is optimistic.",
+    "Mean Harrell's C over the held-out folds that chose the penalty, and so optimistic.",
     is_nullable=True,
 )
 
@@ -40,6 +42,7 @@ MODEL_SELECTION = Table(
         c.ALPHA,
         c.HELD_OUT_FOLD,
         Column("c_index", "DOUBLE", "Harrell's C; null without a fit or a comparable pair.", True),
+        Column("log_likelihood", "DOUBLE", "Log partial likelihood of the held-out fold.").later(),
     ),
     key=("resolution", "alpha", "held_out_fold"),
 )
@@ -54,6 +57,12 @@ CHOSEN_MODEL = Table(
         Column("n_patients", "INTEGER", "Pinned patients with a composition and an outcome."),
         Column("n_events", "INTEGER", "Their events."),
         replace(c.REASON, description="Why there is no Cox model, if there is none."),
+        Column(
+            "selected_by",
+            "VARCHAR",
+            "`likelihood` or `c_index`: what chose the penalty. Null if release 0.6.0 fitted the "
+            "model, when the C-index chose both the penalty and the resolution.",
+        ).later(),
     ),
     key=("endpoint",),
 )
@@ -88,36 +97,43 @@ COX_PATIENTS = Table(
     group="fit",
     writes=(MODEL_SELECTION, CHOSEN_MODEL, CHOSEN_RESOLUTION),
     models=(CHOSEN_MODEL,),
-    reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS, RESOLUTION_SCORES, RESOLUTION_KNEES),
-    settings=(
-        "survival.endpoint",
-        "survival.alpha_range",
-        "survival.alpha_count",
-        "atlas.resolutions",
-        "atlas.default_resolution",
-    ),
-    checks={"has_enough_events": f"A model could be chosen, on at least {FEW_EVENTS} events."},
-    version=2,
+    reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS, *CHOICE_TABLES),
+    settings=("survival.endpoint", *ALPHA_SETTINGS, *CHOICE_SETTINGS),
+    checks={
+        "has_enough_events": f"A model could be chosen, on at least {FEW_EVENTS} events.",
+        "resolution_is_confirmed": "No other resolution has a clearly higher C-index.",
+    },
+    version=3,
+    kept_versions=(2,),
 )
 def model_selection(work: Work) -> None:
-    """The resolution and ridge penalty with the best mean C-index over the held-out folds.
+    """The resolution that the unsupervised scores choose, and the best ridge penalty there.
 
-    Without outcomes, the resolution scores choose.
+    Every resolution is cross-validated, to confirm the choice. Outcomes do not change it.
     """
     study, compositions = work.study, work.read(TRAINING_COMPOSITIONS)
     usable = follow_up(work, TRAINING_OUTCOMES).join(compositions, on="patient_id", how="semi")
-    events = int(usable["event"].sum())
-    has_events = events >= LEAST_EVENTS
-    scores = _cross_validate(work) if has_events else MODEL_SELECTION.empty()
-    best = choose(scores.rename({"held_out_fold": "fold"}))
-    resolution, alpha, c_index = best or (unsupervised_choice(work), None, None)
-    reason = None if best else _why_no_model(work, usable.height, events)
+    events, resolution = int(usable["event"].sum()), unsupervised_choice(work)
+    row: dict[str, object] = dict.fromkeys(CHOSEN_MODEL.schema) | {
+        "endpoint": study.survival.endpoint,
+        "resolution": resolution,
+        "n_patients": usable.height,
+        "n_events": events,
+        "selected_by": study.survival.alpha_by,
+    }
+    scores, reason = MODEL_SELECTION.empty(), None
+    try:
+        _require_events(work, usable.height, events)
+        scores = _cross_validate(work)
+        best = _choose_alpha(work, scores.rename({"held_out_fold": "fold"}), resolution)
+        row |= {"alpha": best.alpha, "selection_c_index": best.selection_c_index}
+    except NotEstimableError as error:
+        row["reason"] = reason = f"There is no Cox model, and so no risk score. {error}"
     if reason or events < FEW_EVENTS:
         weak = f"The model rests on {events} events, so its scores are unstable. Add follow-up."
         work.report("has_enough_events", Problem(study.discovery, reason or weak))
-    chosen = (study.survival.endpoint, resolution, alpha, c_index, usable.height, events, reason)
     work.write(MODEL_SELECTION, scores)
-    work.write(CHOSEN_MODEL, CHOSEN_MODEL.from_rows([chosen]))
+    work.write(CHOSEN_MODEL, pl.DataFrame([row]))
     work.write(CHOSEN_RESOLUTION, CHOSEN_RESOLUTION.from_rows([(resolution,)]))
 
 
@@ -125,9 +141,10 @@ def chosen_resolution(work: Work) -> float:
     return float(work.read(CHOSEN_RESOLUTION).item())
 
 
-def alphas_of(work: Work) -> NDArray[np.float64]:
+def search_of(work: Work) -> Search:
     settings = work.study.survival
-    return np.unique(alpha_grid(*settings.alpha_range, settings.alpha_count))
+    alphas = np.unique(alpha_grid(*settings.alpha_range, settings.alpha_count))
+    return Search(alphas, settings.alpha_by)
 
 
 @Step(
@@ -174,37 +191,53 @@ def _followed(work: Work, fold: str, resolution: float) -> tuple[pl.DataFrame, N
 
 
 def _cross_validate(work: Work) -> pl.DataFrame:
-    study, alphas = work.study, alphas_of(work)
+    study, alphas = work.study, search_of(work).alphas
     pairs = [(f, r) for f in study.fold_names if f != "all" for r in study.atlas.resolutions]
-    parts = []
+    parts = [MODEL_SELECTION.empty().rename({"held_out_fold": "fold"})]
     for fold, resolution in progress(pairs, len(pairs), "Cross-validating folds and resolutions"):
         patients, clr = _followed(work, fold, resolution)
+        part = pl.DataFrame({"alpha": alphas, "fold": fold})
         # With one HPC, every patient has the same composition.
         if clr.shape[1] > 1 and 0 < (patients["fold"] == fold).sum() < patients.height:
             part = score_held_out(patients, clr, fold, alphas)
-        else:
-            part = pl.DataFrame({"alpha": alphas, "c_index": np.nan, "fold": fold}).fill_nan(None)
         parts.append(part.with_columns(resolution=resolution))
-    return pl.concat(parts).rename({"fold": "held_out_fold"})
+    return pl.concat(parts, how="diagonal").rename({"fold": "held_out_fold"})
 
 
-def _why_no_model(work: Work, patients: int, events: int) -> str:
+def _choose_alpha(work: Work, scores: pl.DataFrame, resolution: float) -> Chosen:
+    by = work.study.survival.alpha_by
+    ranked = ranked_alphas(scores.filter(resolution=resolution), by)
+    if ranked.is_empty():
+        raise NotEstimableError(
+            "No candidate could be scored: a fold needs two HPCs, and events on both its sides. "
+            "Raise atlas.resolutions, lower folds.count, or add follow-up."
+        )
+    best = fit_best(*_followed(work, "all", resolution), ranked)
+    if rival := clearly_better_resolution(scores, resolution, by):
+        other, lead = rival
+        message = (
+            f"The cross-validated C-index is {lead:.2f} higher at resolution {other:g} than at "
+            f"{resolution:g}, which the unsupervised scores chose. `atlas.default_resolution: "
+            f"{other:g}` would report that one, but only new patients could then test it fairly."
+        )
+        work.report("resolution_is_confirmed", Problem(work.cohort, message))
+    return best
+
+
+def _require_events(work: Work, patients: int, events: int) -> None:
     endpoint = work.study.survival.endpoint
     pinned = work.read(TRAINING_OUTCOMES)["endpoint"].unique().sort().to_list()
+    if events >= LEAST_EVENTS:
+        return
     if not pinned:
         cause = "No pinned patient has an outcome. Give a clinical table, and `hpc run --refit`."
     elif endpoint not in pinned:
         cause = f"No '{endpoint}' outcomes. Set survival.endpoint to one of: {', '.join(pinned)}."
-    elif events < LEAST_EVENTS <= follow_up(work, TRAINING_OUTCOMES)["event"].sum():
+    elif follow_up(work, TRAINING_OUTCOMES)["event"].sum() >= LEAST_EVENTS:
         cause = f"Only {patients} patients have enough tiles. Lower survival.min_tiles."
-    elif events < LEAST_EVENTS:
+    else:
         cause = (
             f"The {patients} patients with enough tiles and an outcome have {events} events, and "
             f"a model needs {LEAST_EVENTS}. Add follow-up, and `hpc run --refit`."
         )
-    else:
-        cause = (
-            "No candidate could be scored: a fold needs two HPCs, and events on both its sides. "
-            "Raise atlas.resolutions, lower folds.count, or add follow-up."
-        )
-    return f"There is no Cox model, and so no risk score. {cause}"
+    raise NotEstimableError(cause)

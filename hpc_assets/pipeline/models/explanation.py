@@ -89,7 +89,7 @@ def _explain(model: Fitted, compositions: pl.DataFrame) -> pl.DataFrame:
     _, clr = clr_matrix(compositions, model.resolution)
     rows = compositions.filter(resolution=model.resolution).sort("patient_id", "hpc")
     is_pinned = pl.col("patient_id").is_in(model.patients["patient_id"].to_list())
-    return rows.drop("n_tiles", "fraction").with_columns(
+    return rows.drop("n_tiles", "fraction", "vote_fraction").with_columns(
         model=pl.lit(model.name),
         shap=_shap(model, clr).ravel(),
         is_background=is_pinned & (pl.col("cohort") == model.cohort),

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work
@@ -35,11 +37,16 @@ class Fitted:
 
     @property
     def resolution(self) -> float:
-        return float(self.terms["resolution"][0])
+        return float(self.terms["resolution"].drop_nulls()[0])
+
+    @property
+    def is_hpc(self) -> NDArray[np.bool_]:
+        """Which terms are an HPC's CLR, and not a clinical covariate or a site."""
+        return self.terms["hpc"].is_not_null().to_numpy()
 
     def applies_to(self, cohort: str) -> bool:
         """The name of an arm or a site may mean something else in another cohort."""
-        return self.name in ("hpc", "clinical") or cohort == self.cohort
+        return self.name in ("hpc", "clinical", "combined") or cohort == self.cohort
 
 
 def hpc_models(work: Work) -> Iterator[Fitted]:
@@ -50,6 +57,7 @@ def hpc_models(work: Work) -> Iterator[Fitted]:
 
 
 def baselines(work: Work) -> Iterator[Fitted]:
+    """In fold `all`, the models `clinical`, `site` and `combined`."""
     return _in_fold_all(work, *BASELINE_TABLES)
 
 

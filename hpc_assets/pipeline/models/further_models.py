@@ -1,4 +1,4 @@
-"""The survival models beside `hpc`: the clinical and site baselines, and one for each arm."""
+"""The survival models beside `hpc`: `clinical`, `site`, `combined`, and one for each arm."""
 
 from dataclasses import replace
 
@@ -14,16 +14,18 @@ from hpc_assets.pipeline.models.cox import (
     CHOSEN_RESOLUTION,
     COX_MODEL,
     SELECTION_C,
-    alphas_of,
     chosen_resolution,
+    search_of,
 )
-from hpc_assets.survival.nested import Chosen, choose_and_fit
+from hpc_assets.survival.nested import choose_and_fit
 
 _COHORT = replace(c.COHORT, description="The cohort that the model was fitted on.")
 
 BASELINE_MODELS = Table(
     "baseline_models",
-    "The ridge Cox models `clinical` and `site`, against which the HPCs are judged.",
+    "The ridge Cox models `clinical` and `site`, against which the HPCs are judged, and "
+    "`combined`, which adds the HPCs to `clinical`. The `alpha` of `combined` penalises its HPCs, "
+    "and its clinical terms keep the `alpha` of `clinical`.",
     (
         _COHORT,
         c.MODEL,
@@ -38,17 +40,20 @@ BASELINE_MODELS = Table(
 )
 BASELINE_TERMS = Table(
     "baseline_terms",
-    "Their coefficients. The log hazard is the sum of beta * (value - mean) / sd.",
+    "The coefficients of `clinical`, `site` and `combined`. A log hazard is the sum of "
+    "beta * (value - mean) / sd.",
     (
         _COHORT,
         c.MODEL,
-        Column("covariate", "VARCHAR", "The clinical column."),
+        Column("covariate", "VARCHAR", "The clinical column, or `hpc` for an HPC's CLR."),
         Column("level", "VARCHAR", "For a category, the value that counts as 1.", True),
         Column("beta", "DOUBLE", "Log hazard ratio per standard deviation."),
         Column("mean", "DOUBLE", "Mean of the training patients."),
         Column("sd", "DOUBLE", "Their standard deviation, or 1 if it is constant."),
+        replace(c.RESOLUTION, description="The HPC's resolution; null for other terms.").later(),
+        replace(c.HPC, description="The reported HPC; null for other terms.").later(),
     ),
-    key=("cohort", "model", "covariate", "level"),
+    key=("cohort", "model", "covariate", "level", "hpc"),
 )
 BASELINE_PATIENTS = Table(
     "baseline_patients",
@@ -72,35 +77,30 @@ ARM_PATIENTS = BASELINE_PATIENTS.again("arm_patients", BASELINE_PATIENTS.descrip
     group="fit",
     writes=(BASELINE_MODELS, BASELINE_TERMS, BASELINE_PATIENTS),
     models=(BASELINE_TERMS,),
-    reads=(*data.DISCOVERY_TABLES, TRAINING_COVARIATES),
+    reads=(*data.DISCOVERY_TABLES, TRAINING_COVARIATES, CHOSEN_RESOLUTION),
     only_fold="all",
     settings=(*data.SEARCH_SETTINGS, "survival.covariates"),
     checks={"baselines_are_whole": "Each baseline has all its covariates and patients."},
+    version=2,
+    kept_versions=(1,),
 )
 def baseline_models(work: Work) -> None:
-    """Ridge Cox models on clinical covariates, and on the site alone, chosen as `hpc` is."""
-    fits = _Fits(work, "baselines_are_whole")
+    """Ridge Cox models on the site, and on clinical covariates with and without the HPCs."""
+    fits = _Fits(work, "baselines_are_whole", BASELINE_MODELS, BASELINE_TERMS, BASELINE_PATIENTS)
     # Without outcomes, `model_selection` has said why there is no model.
-    for model in data.BASELINES if data.discovery_patients(work).height else ():
-        baseline = data.baseline(work, model)
+    for model in (*data.BASELINES, "combined") if data.discovery_patients(work).height else ():
+        design = data.baseline(work, model)
+        if model == "clinical":
+            work.report(fits.check, *(Problem(model, note) for note in design.notes))
         if model == "site" and work.study.folds.by == "site":
             fits.refuse(work.cohort, model, "Each fold holds out whole sites, which it never saw.")
-            continue
-        if model == "clinical":
-            work.report(fits.check, *(Problem(model, note) for note in baseline.notes))
-        if not baseline.terms:
-            fits.refuse(work.cohort, model, " ".join(baseline.notes) or "It has no covariates.")
-            continue
-        try:
-            chosen = choose_and_fit(baseline.patients, baseline.candidates, alphas_of(work))
-        except NotEstimableError as error:
-            fits.fail(work.cohort, model, error)
+        elif model == "combined" and not fits.has("clinical"):
+            fits.refuse(work.cohort, model, "There is no clinical model to add the HPCs to.")
+        elif not design.terms:
+            fits.refuse(work.cohort, model, " ".join(design.notes) or "It has no covariates.")
         else:
-            names = {"covariate": pl.String, "level": pl.String}
-            fits.add(
-                model, chosen, pl.DataFrame(list(map(tuple, baseline.terms)), names, orient="row")
-            )
-    fits.write(BASELINE_MODELS, BASELINE_TERMS, BASELINE_PATIENTS)
+            fits.fit(model, design)
+    fits.write()
 
 
 @Step(
@@ -111,59 +111,73 @@ def baseline_models(work: Work) -> None:
     only_fold="all",
     settings=(*data.SEARCH_SETTINGS, "survival.separate_arms"),
     checks={"arms_have_models": "Every group of separate arms has patients and a model."},
+    version=2,
+    kept_versions=(1,),
 )
 def arm_models(work: Work) -> None:
     """For each group of arms, a ridge Cox model on the reported HPCs, with its own penalty."""
-    fits, resolution = _Fits(work, "arms_have_models"), chosen_resolution(work)
+    fits = _Fits(work, "arms_have_models", ARM_MODELS, ARM_TERMS, ARM_PATIENTS)
     for model, arms in data.arm_groups(work).items():
         found = set()
-        for cohort, patients in data.arm_patients(work, arms):
+        for _, patients in data.arm_patients(work, arms):
             found |= set(patients["arm"].str.to_lowercase())
-            candidates = data.hpc_candidates(work, patients, "all", [resolution])
-            try:
-                chosen = choose_and_fit(
-                    data.with_folds(work, patients), candidates, alphas_of(work)
-                )
-            except NotEstimableError as error:
-                fits.fail(cohort, model, error)
-            else:
-                hpcs = pl.DataFrame({"hpc": range(len(chosen.model.beta))})
-                fits.add(model, chosen, hpcs.with_columns(resolution=resolution))
+            fits.fit(model, data.hpc_design(data.with_folds(work, patients)))
         for arm in (arm for arm in arms if arm not in found):
             message = (
                 f"No pinned patient of arm '{arm}' has enough tiles and an outcome. Check "
                 "survival.separate_arms against `SELECT DISTINCT cohort, arm FROM patients`."
             )
             work.report(fits.check, Problem(model, message))
-    fits.write(ARM_MODELS, ARM_TERMS, ARM_PATIENTS)
+    fits.write()
 
 
 class _Fits:
-    """Gathers a step's models into its three tables."""
+    """Fits a step's models, and gathers them into its three tables."""
 
-    def __init__(self, work: Work, check: str) -> None:
-        self._work, self.check = work, check
-        self._endpoint = work.study.survival.endpoint
-        self._models: list[tuple[object, ...]] = []
-        self._terms: list[pl.DataFrame] = []
-        self._patients: list[pl.DataFrame] = []
+    def __init__(
+        self, work: Work, check: str, models: Table, terms: Table, patients: Table
+    ) -> None:
+        self._work, self.check, self._fitted = work, check, set[str]()
+        self._parts: dict[Table, list[pl.DataFrame]] = {models: [], terms: [], patients: []}
 
-    def add(self, model: str, chosen: Chosen, terms: pl.DataFrame) -> None:
-        patients, cox = chosen.training, chosen.model
-        labels = {"cohort": pl.lit(cohort := patients["cohort"][0]), "model": pl.lit(model)}
-        search = (chosen.alpha, chosen.selection_c_index, patients.height, patients["event"].sum())
-        self._models.append((cohort, model, self._endpoint, *search, None))
-        self._terms.append(terms.with_columns(beta=cox.beta, mean=cox.mean, sd=cox.sd, **labels))
-        self._patients.append(patients.select("patient_id", "log_hazard", **labels))
+    def has(self, model: str) -> bool:
+        return model in self._fitted
+
+    def fit(self, model: str, design: data.Design) -> None:
+        work, resolution = self._work, chosen_resolution(self._work)
+        try:
+            x = design.matrix(work, "all", resolution)
+            chosen = choose_and_fit(design.patients, x, search_of(work), design.n_clinical)
+        except NotEstimableError as error:
+            self.refuse(design.cohort, model, str(error))
+            work.report(self.check, Problem(f"{model} in {design.cohort}", f"No model. {error}"))
+            return
+        names = [term._asdict() for term in design.terms] + [
+            {"covariate": "hpc", "resolution": resolution, "hpc": hpc}
+            for hpc in range(x.shape[1] - len(design.terms))
+        ]
+        cox, patients = chosen.model, chosen.training
+        terms = pl.DataFrame(names, infer_schema_length=None).with_columns(
+            beta=cox.beta, mean=cox.mean, sd=cox.sd
+        )
+        row = {
+            "alpha": chosen.alpha,
+            "selection_c_index": chosen.selection_c_index,
+            "n_patients": patients.height,
+            "n_events": patients["event"].sum(),
+        }
+        self._add(design.cohort, model, pl.DataFrame([row]), terms, patients)
+        self._fitted.add(model)
 
     def refuse(self, cohort: str, model: str, reason: str) -> None:
-        self._models.append((cohort, model, self._endpoint, None, None, 0, 0, reason))
+        self._add(cohort, model, pl.DataFrame([{"n_patients": 0, "n_events": 0, "reason": reason}]))
 
-    def fail(self, cohort: str, model: str, error: NotEstimableError) -> None:
-        self.refuse(cohort, model, str(error))
-        self._work.report(self.check, Problem(f"{model} in {cohort}", f"No model. {error}"))
+    def write(self) -> None:
+        for table, parts in self._parts.items():
+            self._work.write_parts(table, parts)
 
-    def write(self, models: Table, terms: Table, patients: Table) -> None:
-        self._work.write(models, models.from_rows(self._models))
-        self._work.write_parts(terms, self._terms)
-        self._work.write_parts(patients, self._patients)
+    def _add(self, cohort: str, model: str, *frames: pl.DataFrame) -> None:
+        labels = {"cohort": cohort, "model": model, "endpoint": self._work.study.survival.endpoint}
+        for (table, parts), frame in zip(self._parts.items(), frames, strict=False):
+            labelled = frame.with_columns(**{name: pl.lit(v) for name, v in labels.items()})
+            parts.append(labelled.select(table.selector))

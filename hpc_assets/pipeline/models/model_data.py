@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from hpc_assets.errors import NotEstimableError
@@ -12,33 +13,53 @@ from hpc_assets.pipeline.inputs.covariates import TRAINING_COVARIATES, covariate
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_OUTCOMES, TRAINING_PATIENTS, follow_up
 from hpc_assets.pipeline.models.arm_inputs import ARM_COMPOSITIONS, TRAINING_ARM_OUTCOMES
+from hpc_assets.pipeline.models.cox import ALPHA_SETTINGS
 from hpc_assets.survival.dealing import deal_folds
 from hpc_assets.survival.design import Term, all_terms, design_matrix, usable_covariates
-from hpc_assets.survival.nested import Candidates
+from hpc_assets.survival.efron import Floats
 
 BASELINES = ("clinical", "site")
 DISCOVERY_TABLES = (TRAINING_COMPOSITIONS, TRAINING_PATIENTS, TRAINING_OUTCOMES, FOLDS)
 ARM_TABLES = (ARM_COMPOSITIONS, TRAINING_ARM_OUTCOMES)
-SEARCH_SETTINGS = (
-    "discovery",
-    "survival.endpoint",
-    "survival.alpha_range",
-    "survival.alpha_count",
-    "folds",
-    "seed",
-)
+SEARCH_SETTINGS = ("discovery", "survival.endpoint", *ALPHA_SETTINGS, "folds", "seed")
 _MOST_SITES = 1000
 _MEND = "Check the clinical table, and survival.covariates."
 
 
 @dataclass(frozen=True)
-class Baseline:
+class Design:
+    """One model's patients and covariates: its `terms`, and then the HPCs if it has them."""
+
     patients: pl.DataFrame
     """Those with every covariate."""
-    terms: list[Term]
-    candidates: Candidates
-    notes: list[str]
+    terms: Sequence[Term]
+    values: Floats
+    """A row of the terms' values for each patient."""
+    has_hpcs: bool
+    notes: Sequence[str] = ()
     """The covariates and patients that are left out, and why."""
+
+    @property
+    def cohort(self) -> str:
+        return str(self.patients["cohort"][0])
+
+    @property
+    def n_clinical(self) -> int:
+        """How many covariates have a penalty of their own, apart from the HPCs'."""
+        return len(self.terms) if self.has_hpcs else 0
+
+    def matrix(self, work: Work, fold: str, resolution: float) -> Floats:
+        """Patients by covariates, with the CLR values in the HPCs of this fold's atlas."""
+        if not self.has_hpcs:
+            return self.values
+        compositions = pinned_compositions(work, self.cohort, fold)
+        if compositions.is_empty():
+            raise NotEstimableError(f"Fold {fold} has no HPCs. Add patients.")
+        return np.hstack([self.values, clr_of(self.patients, compositions, resolution)])
+
+
+def hpc_design(patients: pl.DataFrame) -> Design:
+    return Design(patients, (), np.empty((patients.height, 0)), has_hpcs=True)
 
 
 def arm_model_name(arms: Sequence[str]) -> str:
@@ -86,17 +107,8 @@ def pinned_compositions(work: Work, cohort: str, fold: str = "all") -> pl.DataFr
     return work.read(table).filter(cohort=cohort, fold=fold)
 
 
-def hpc_candidates(
-    work: Work, patients: pl.DataFrame, fold: str, resolutions: Sequence[float]
-) -> Candidates:
-    compositions = pinned_compositions(work, patients["cohort"][0], fold)
-    if compositions.is_empty():
-        raise NotEstimableError(f"Fold {fold} has no HPCs. Add patients.")
-    return {resolution: clr_of(patients, compositions, resolution) for resolution in resolutions}
-
-
-def baseline(work: Work, model: str) -> Baseline:
-    """It has no terms if no covariate can be used."""
+def baseline(work: Work, model: str) -> Design:
+    """The design of `clinical`, `site` or `combined`. It has no terms if none can be used."""
     patients = discovery_patients(work)
     known = covariates_of(work, patients, TRAINING_PATIENTS, TRAINING_COVARIATES)
     if model == "site":
@@ -107,7 +119,7 @@ def baseline(work: Work, model: str) -> Baseline:
         names, left_out = usable_covariates(frame)
     notes = [f"'{name}' is left out, because {cause}. {_MEND}" for name, cause in left_out.items()]
     if not names:
-        return Baseline(patients.clear(), [], {}, notes)
+        return Design(patients.clear(), (), np.empty((0, 0)), False, notes)
     is_complete = frame.select(
         pl.all_horizontal(frame[name].is_not_null() for name in names)
     ).to_series()
@@ -116,4 +128,5 @@ def baseline(work: Work, model: str) -> Baseline:
         notes.append(f"{gaps:,} of {frame.height:,} patients have no {lacking}, and are left out.")
     frame = frame.filter(is_complete).select(names)
     terms = all_terms(frame)
-    return Baseline(patients.filter(is_complete), terms, {None: design_matrix(frame, terms)}, notes)
+    values = design_matrix(frame, terms)
+    return Design(patients.filter(is_complete), terms, values, model == "combined", notes)

@@ -1,7 +1,6 @@
 """Out-of-fold scores from a search that never saw the patient's fold, for every model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator
 
 import polars as pl
 
@@ -9,13 +8,14 @@ from hpc_assets.errors import NotEstimableError
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.resolution import CHOICE_SETTINGS, CHOICE_TABLES, unsupervised_choice
 from hpc_assets.pipeline.inputs.covariates import TRAINING_COVARIATES
 from hpc_assets.pipeline.models import model_data as data
-from hpc_assets.pipeline.models.cox import CHOSEN_MODEL, alphas_of
+from hpc_assets.pipeline.models.cox import CHOSEN_MODEL, search_of
 from hpc_assets.pipeline.models.further_models import ARM_MODELS, BASELINE_MODELS
 from hpc_assets.progress import progress
 from hpc_assets.survival.horizons import breslow
-from hpc_assets.survival.nested import Candidates, score_fold
+from hpc_assets.survival.nested import score_fold
 
 _CHECK = "models_have_nested_scores"
 _FIT = (c.COHORT, c.MODEL, c.HELD_OUT_FOLD)
@@ -29,7 +29,7 @@ NESTED_SCORES = Table(
 )
 NESTED_CHOICES = Table(
     "nested_choices",
-    "What the inner cross-validation chose for each held-out fold.",
+    "The resolution of each held-out fold's model, and the penalty that its inner search chose.",
     (*_FIT, c.RESOLUTION.or_null(), c.ALPHA),
     key=("cohort", "model", "held_out_fold"),
 )
@@ -44,7 +44,6 @@ NESTED_HAZARDS = Table(
     key=("cohort", "model", "held_out_fold", "time_days"),
 )
 _TABLES = (NESTED_SCORES, NESTED_CHOICES, NESTED_HAZARDS)
-_Parts = dict[Table, list[pl.DataFrame]]
 
 
 @Step(
@@ -53,6 +52,7 @@ _Parts = dict[Table, list[pl.DataFrame]]
     reads=(
         *data.DISCOVERY_TABLES,
         *data.ARM_TABLES,
+        *CHOICE_TABLES,
         TRAINING_COVARIATES,
         CHOSEN_MODEL,
         BASELINE_MODELS,
@@ -60,91 +60,64 @@ _Parts = dict[Table, list[pl.DataFrame]]
     ),
     settings=(
         *data.SEARCH_SETTINGS,
-        "atlas.resolutions",
+        *CHOICE_SETTINGS,
         "survival.covariates",
         "survival.separate_arms",
     ),
     checks={_CHECK: "Every model's search could be repeated without each of its folds."},
+    version=2,
+    kept_versions=(1,),
 )
 def nested_scores(work: Work) -> None:
     """For each fold, an inner cross-validation chooses the model, which then scores it once."""
-    parts: _Parts = {table: [] for table in _TABLES}
+    parts: list[dict[Table, pl.DataFrame]] = []
+    for model, design in _fitted_designs(work):
+        folds = design.patients["fold"].unique().sort()
+        # Every fold or none, since an estimate from the easier folds would be biased.
+        with work.attempt(_CHECK, f"{model} in {design.cohort}"):
+            parts += [
+                _score(work, model, design, fold)
+                for fold in progress(folds, len(folds), f"Nested folds of {model}")
+            ]
+    for table in _TABLES:
+        work.write_parts(table, (part[table] for part in parts))
+
+
+def _fitted_designs(work: Work) -> Iterator[tuple[str, data.Design]]:
     if work.read(CHOSEN_MODEL)["alpha"].count():
-        patients = data.discovery_patients(work)
-        of_fold = partial(
-            data.hpc_candidates, work, patients, resolutions=work.study.atlas.resolutions
-        )
-        _nest(work, parts, "hpc", patients, of_fold)
+        yield "hpc", data.hpc_design(data.discovery_patients(work))
     for model in work.read(BASELINE_MODELS).drop_nulls("alpha")["model"]:
-        baseline = data.baseline(work, model)
-        _nest(work, parts, model, baseline.patients, partial(_same, baseline.candidates))
-    choices = pl.concat([NESTED_CHOICES.empty(), *parts[NESTED_CHOICES]]).filter(model="hpc")
-    resolutions = dict(choices["held_out_fold", "resolution"].rows())
-    for model, patients in _fitted_arms(work):
-        _nest(work, parts, model, patients, partial(_arm_candidates, work, patients, resolutions))
-    for table, frames in parts.items():
-        work.write_parts(table, frames)
-
-
-def _nest(
-    work: Work,
-    parts: _Parts,
-    model: str,
-    patients: pl.DataFrame,
-    of_fold: Callable[[str], Candidates],
-) -> None:
-    """Adds every fold or none, since an estimate from the easier folds would be biased."""
-    cohort, study, folds = patients["cohort"][0], work.study, patients["fold"].unique().sort()
-    found: list[tuple[Table, pl.DataFrame]] = []
-    with work.attempt(_CHECK, f"{model} in {cohort}"):
-        for fold in progress(folds, len(folds), f"Nested folds of {model}"):
-            try:
-                chosen, scores = score_fold(
-                    patients, of_fold(fold), fold, alphas_of(work), study.folds, study.seed
-                )
-            except NotEstimableError as error:
-                raise NotEstimableError(
-                    f"No nested estimate. Without fold {fold}: {error}"
-                ) from error
-            frames = (
-                scores,
-                pl.DataFrame({"resolution": [chosen.resolution], "alpha": [chosen.alpha]}),
-                breslow(*chosen.training["time_days", "event", "log_hazard"]),
-            )
-            labels = {
-                "cohort": pl.lit(cohort),
-                "model": pl.lit(model),
-                "held_out_fold": pl.lit(fold),
-            }
-            for table, frame in zip(_TABLES, frames, strict=True):
-                found.append(
-                    (table, table.conform(frame.with_columns(**labels)[table.schema.names()]))
-                )
-        for table, frame in found:
-            parts[table].append(frame)
-
-
-def _same(candidates: Candidates, _: str) -> Candidates:
-    return candidates
-
-
-def _fitted_arms(work: Work) -> Iterator[tuple[str, pl.DataFrame]]:
+        yield model, data.baseline(work, model)
     fitted = work.read(ARM_MODELS).drop_nulls("alpha")["cohort", "model"].rows()
     for model, arms in data.arm_groups(work).items():
         for cohort, patients in data.arm_patients(work, arms):
             if (cohort, model) in fitted:
-                yield model, data.with_folds(work, patients)
+                yield model, data.hpc_design(data.with_folds(work, patients))
 
 
-def _arm_candidates(
-    work: Work, patients: pl.DataFrame, nested: Mapping[str, float], fold: str
-) -> Candidates:
-    """Discovery outcomes chose the reported resolution, so those arms take their fold's own."""
-    chosen = work.read(CHOSEN_MODEL).row(0, named=True)
-    if patients["cohort"][0] != work.study.discovery:
-        return data.hpc_candidates(work, patients, "all", [chosen["resolution"]])
-    if chosen["alpha"] is None:
-        return data.hpc_candidates(work, patients, fold, [chosen["resolution"]])
-    if fold not in nested:
-        raise NotEstimableError("Model `hpc` has no nested choice of resolution either.")
-    return data.hpc_candidates(work, patients, fold, [nested[fold]])
+def _score(work: Work, model: str, design: data.Design, fold: str) -> dict[Table, pl.DataFrame]:
+    study, resolution = work.study, unsupervised_choice(work)
+    # Another cohort's patients have no part in any atlas, so they all use the reported one.
+    atlas = fold if design.cohort == study.discovery else "all"
+    try:
+        x = design.matrix(work, atlas, resolution)
+        chosen, scores = score_fold(
+            design.patients, x, fold, search_of(work), study.folds, study.seed, design.n_clinical
+        )
+    except NotEstimableError as error:
+        raise NotEstimableError(f"No nested estimate. Without fold {fold}: {error}") from error
+    choice = {"resolution": resolution if design.has_hpcs else None, "alpha": chosen.alpha}
+    frames = {
+        NESTED_SCORES: scores,
+        NESTED_CHOICES: pl.DataFrame([choice]),
+        NESTED_HAZARDS: breslow(*chosen.training["time_days", "event", "log_hazard"]),
+    }
+    labels = {
+        "cohort": pl.lit(design.cohort),
+        "model": pl.lit(model),
+        "held_out_fold": pl.lit(fold),
+    }
+    return {
+        table: frame.with_columns(**labels).select(table.selector)
+        for table, frame in frames.items()
+    }

@@ -9,7 +9,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.drift.tables import BESIDE_SCORES, SLIDE_DRIFT
-from hpc_assets.pipeline.hpcs.compositions import HPC_COMPOSITIONS, clr_matrix
+from hpc_assets.pipeline.hpcs.compositions import HPC_COMPOSITIONS, clr_of
 from hpc_assets.pipeline.inputs.covariates import covariates_of
 from hpc_assets.pipeline.inputs.intake import COVARIATES, PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.overlap import shared_patients
@@ -30,7 +30,8 @@ RISK_SCORES = Table(
     "risk_scores",
     "Every patient with a composition, scored by each model, with or without an outcome. Filter on "
     "`model`. Only `hpc` has numbered folds. `site` and an arm model score only their own "
-    "cohort, in every arm. A baseline scores the patients whose covariates it knows.",
+    "cohort, in every arm. `clinical` and `combined` score the patients whose covariates they "
+    "know. To test a model against outcomes, use `final.per_patient`.",
     (
         c.COHORT,
         c.FOLD,
@@ -62,23 +63,18 @@ RISK_SCORES = Table(
     partitioned_by=("cohort", "fold"),
     settings=("discovery", "survival.covariates"),
     checks={"patients_have_covariates": "The clinical baseline can score every patient."},
-    version=2,
+    version=3,
 )
 def risk_scores(work: Work) -> None:
     """Each patient's log hazard, and their risk group by the training patients' median."""
-    compositions, parts = work.read(HPC_COMPOSITIONS), []
-    if compositions.height:
-        for model in hpc_models(work):
-            if model.applies_to(work.cohort):
-                parts.append(_score(work, model, *clr_matrix(compositions, model.resolution)))
-        patients = compositions.select("cohort", "patient_id").unique(maintain_order=True)
-        for model in baselines(work):
-            if model.applies_to(work.cohort):
-                parts.append(_score_baseline(work, model, patients))
+    compositions = work.read(HPC_COMPOSITIONS)
+    patients = compositions.select("cohort", "patient_id").unique().sort("patient_id")
+    models = (*hpc_models(work), *baselines(work)) if patients.height else ()
+    parts = [_score(work, model, patients) for model in models if model.applies_to(work.cohort)]
     work.write_parts(RISK_SCORES, parts)
 
 
-def _score(work: Work, model: Fitted, patients: pl.DataFrame, x: Floats) -> pl.DataFrame:
+def _score(work: Work, model: Fitted, patients: pl.DataFrame) -> pl.DataFrame:
     seen = model.patients["patient_id"].to_list()
     if model.cohort == work.study.discovery:
         training_slides = work.read(TRAINING_SET).filter(pl.col("patient_id").is_in(seen))
@@ -87,23 +83,31 @@ def _score(work: Work, model: Fitted, patients: pl.DataFrame, x: Floats) -> pl.D
     threshold = own["high_risk_above"].item()
     if model.name == "hpc":
         work.facts["high_risk_above"] = threshold
-    return with_risk(patients, model.cox.log_hazard(x), threshold).with_columns(
+    cox, is_hpc, compositions = model.cox, model.is_hpc, work.read(HPC_COMPOSITIONS)
+    x = np.empty((patients.height, len(is_hpc)))
+    if is_hpc.any():
+        x[:, is_hpc] = clr_of(patients, compositions, model.resolution)
+    if not is_hpc.all():
+        x[:, ~is_hpc] = _covariates(work, model, patients)
+    is_known = np.isnan(x).sum(axis=1) == 0
+    scores = with_risk(patients.filter(is_known), cox.log_hazard(x[is_known]), threshold)
+    return scores.with_columns(
         model=pl.lit(model.name), is_training=pl.col("patient_id").is_in(seen)
     )
 
 
-def _score_baseline(work: Work, model: Fitted, patients: pl.DataFrame) -> pl.DataFrame:
-    terms = [Term(*row) for row in model.terms["covariate", "level"].rows()]
+def _covariates(work: Work, model: Fitted, patients: pl.DataFrame) -> Floats:
+    """A value that is missing, or that the model does not know, is NaN."""
+    terms = [Term(*row) for row in model.terms.filter(~model.is_hpc)["covariate", "level"].rows()]
     x = design_matrix(covariates_of(work, patients, PATIENTS, COVARIATES), terms)
-    is_known = np.isnan(x).sum(axis=1) == 0
     has_table = work.study.cohorts[work.cohort].clinical is not None
-    if model.name == "clinical" and has_table and not is_known.all():
+    if model.name == "clinical" and has_table and (unknown := np.isnan(x).any(axis=1).sum()):
         gaps = np.isnan(x).sum(axis=0)
         names = dict.fromkeys(term.covariate for term, gap in zip(terms, gaps, strict=True) if gap)
         message = (
-            f"{(~is_known).sum():,} of {len(x):,} patients get no clinical score: their "
+            f"{unknown:,} of {len(x):,} patients get no clinical score: their "
             f"{', '.join(names)} is missing, or has a value that no training patient had. Fill "
             "it in, or take it out of survival.covariates."
         )
         work.report("patients_have_covariates", Problem(work.cohort, message))
-    return _score(work, model, patients.filter(is_known), x[is_known])
+    return x

@@ -31,6 +31,9 @@ _MOST_TERMS = 60
 
 def baseline_drawings(results: Results) -> Iterator[Drawing]:
     for cohort, model, terms in by_model(results, results.read("baseline_terms")):
+        terms = terms.sort("covariate", "hpc", "level").with_columns(
+            level=pl.coalesce("level", pl.col("hpc").cast(pl.String))
+        )
         largest = terms.filter(pl.col("beta").abs().rank("ordinal", descending=True) <= _MOST_TERMS)
         cut = f" Only the {_MOST_TERMS} largest of {len(terms)} are shown."
         yield drawing(
@@ -94,7 +97,7 @@ def choice_drawings(results: Results) -> Iterator[Drawing]:
             partial(draw_choices, in_order(results, choices).select(columns)),
             name="nested_choices",
             title="What the inner cross-validation chose",
-            caption="The resolution and penalty chosen without each held-out fold. Choices that "
+            caption="Each fold's resolution, and the penalty chosen without it. Choices that "
             "differ much between folds mean that the data favour no one setting.",
         )
 

@@ -31,8 +31,8 @@ _SCORES_CAPTION = (
     "Under each resolution is its mean number of HPCs."
 )
 _SURVIVAL_CAPTION = (
-    " Beside them is the cross-validated C-index of each resolution at its best penalty, and of "
-    "each penalty. These values chose the model, so they are optimistic."
+    " Beside them is the cross-validated C-index of each resolution at its highest, and of "
+    "each penalty. The same folds chose the model, so these values are optimistic."
 )
 
 

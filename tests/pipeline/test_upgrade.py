@@ -1,73 +1,142 @@
-"""The archive holds a synthetic study of 10 patients, with the lake that release 0.1.0 wrote."""
+"""The archive holds a synthetic study of 20 patients, with a lake and a bundle of release 0.6.0.
+
+The lake's catalog, figures and Dagster history are left out of it.
+"""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
+import yaml
 
-from hpc_assets.cli.query import print_query
+from hpc_assets.lake.build import build
+from hpc_assets.lake.catalog import ensure_served
+from hpc_assets.lake.commit import Address
+from hpc_assets.lake.plan import Verdict, plan_run
+from hpc_assets.lake.rehearsal import staged
 from tests.study_folder import StudyFolder
 
-ROWS = {
-    "slides": 11,
-    "patients": 10,
-    "outcomes": 10,
-    "folds": 10,
-    "tiles": 132,
-    "embeddings": 132,
-    "atlas": 30,
-    "tile_hpcs": 396,
-    "hpc_compositions": 300,
-    "model_selection": 6,
-    "cox_model": 30,
-    "risk_scores": 30,
-    "final.risk_scores": 10,
-    "evaluation": 1,
+SCORES = {
+    "risk_scores": "cohort, fold, model, patient_id, log_hazard, risk_group, is_training",
+    "nested_scores": "cohort, model, patient_id, log_hazard, risk_group",
+    "hpc_compositions": "cohort, fold, resolution, patient_id, hpc, clr",
+    "tile_hpcs": "cohort, fold, resolution, slide_id, tile_id, hpc",
+    "subtype_scores": "cohort, slide_id, subtype, score",
+    "folds": "patient_id, fold",
 }
-COLUMNS = "cohort, fold, model, patient_id, log_hazard, risk_group, is_training"
-SCORES = f"SELECT {COLUMNS} FROM risk_scores WHERE model = 'hpc' ORDER BY ALL"
+RELEASES = "SELECT release, clustering, models, settings FROM releases WHERE is_served"
 
 
 @pytest.fixture
-def released(tmp_path, capsys):
-    with tarfile.open(Path(__file__).with_name("release_0.1.0.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    study = StudyFolder(tmp_path)
-    print_query(*study.open(), "c_index", "json")
-    assert json.loads(capsys.readouterr().out)[0]["c_index"] == pytest.approx(13 / 18)
+def released(tmp_path, warm_workers):
+    with tarfile.open(Path(__file__).with_name("release_0.6.0.tar.xz")) as archive:
+        archive.extractall(tmp_path / "study", filter="data")
+    study = StudyFolder(tmp_path / "study")
+    ensure_served(*study.open())
     return study
 
 
-def test_it_opens_whole_and_serves_its_scores_until_a_run_has_caught_up(released):
-    assert {name: len(released.sql(f"FROM {name}")) for name in ROWS} == ROWS
-    assert released.sql("FROM final.shap_values") == []
-    before = released.sql(SCORES)
-    costly = (
-        "tables/training_set/*",
-        "pixels/*/*.jpegs",
-        "models/encoder/*",
-        "tables/embeddings/*/*",
-    )
-    files = [released.files(pattern) for pattern in costly]
-    computed = released.run("cox_model")
-    assert released.sql(SCORES) == before
+def scores(study):
+    return {
+        table: study.sql(f"SELECT {columns} FROM {table} ORDER BY ALL")
+        for table, columns in SCORES.items()
+    }
 
-    computed |= released.run()
-    assert not computed & {"tiles", "encoder", "training_embeddings"}
-    assert all(files)
-    assert [released.files(pattern) for pattern in costly] == files
+
+def fits(study):
+    """The steps that fit something, or sum up a fit."""
+    steps = study.open()[1].steps.values()
+    return {s.name for s in steps if s.is_fit and not s.always_runs} - {"training_sites"}
+
+
+def test_it_opens_whole_and_keeps_its_release_and_scores_through_a_run(released):
+    commits = json.loads((released.folder / "lake/releases/r1.json").read_text())["commits"]
+    for table in ("atlas", "chosen_model", "baseline_terms", "nested_scores", "subtype_model"):
+        rows = sum(c["tables"][table]["rows"] for c in commits.values() if table in c["tables"])
+        assert len(released.sql(f"FROM {table}")) == rows > 0
+    before, release, models = scores(released), released.sql(RELEASES), released.files("models/*/*")
+    assert all(before.values())
+
+    _, graph = released.open()
+    with staged(graph) as stage:
+        plan = plan_run(stage, graph, graph.with_upstream(["nested_scores", "cox_model"]))
+    due = {address.asset for address, each in plan.items() if each.verdict != Verdict.current}
+    assert not due & fits(released)
+
+    assert not released.run() & fits(released)
+    assert scores(released) == before
+    assert released.sql(RELEASES) == release
+    assert released.files("models/*/*") == models
     assert released.sql("SELECT bool_and(is_latest) FROM commits") == [(True,)]
-    assert released.sql("SELECT DISTINCT release FROM risk_scores") == [("r1",)]
-    assert (released.folder / "lake/report/index.html").exists()
+    assert released.sql("SELECT DISTINCT release FROM final.per_patient") == [("r1",)]
+    assert "without any correction" in (released.folder / "lake/report/index.html").read_text()
 
 
-def test_without_the_artefact_pass_it_keeps_its_hpcs_and_scores(released):
-    before, labels = released.sql(SCORES), released.files("tables/tile_hpcs/*/*")
-    released.change(artefacts={"enabled": False})
-    StudyFolder(released.folder, has_report=False).run()
-    assert released.files("tables/tile_hpcs/*/*") == labels
-    after = released.sql(SCORES)
-    assert [row[:4] for row in after] == [row[:4] for row in before]
-    assert [row[4] for row in after] == pytest.approx([row[4] for row in before], rel=1e-6)
-    assert released.sql("FROM final.shap_values") != []
+def test_a_slide_that_is_scored_anew_gets_the_score_that_its_release_gave(released):
+    study = StudyFolder(released.folder, has_report=False, has_subtypes=False)
+    study.keep_only("risk_scores")
+    query = "SELECT patient_id, model, log_hazard FROM final.risk_scores WHERE cohort = ?"
+    before = sorted(study.sql(query, "trial"))
+    cohorts = yaml.safe_load(study.path.read_text())["cohorts"]
+    study.change(cohorts={"again": cohorts["trial"]})
+    study.run(unattended=True)
+    assert sorted(study.sql(query, "again")) == before
+
+
+def test_its_bundle_gives_the_same_scores_and_hpcs(released, tmp_path):
+    query = "SELECT patient_id, model, log_hazard FROM final.risk_scores WHERE cohort = 'trial'"
+    folder = tmp_path / "elsewhere"
+    shutil.copytree(released.folder / "trial", folder / "trial")
+    trial = {name: f"trial/{name}.csv" for name in ("manifest", "clinical")}
+    study = StudyFolder(folder, has_report=False)
+    study.change(
+        release=str(released.folder / "r1.zip"),
+        cohorts={"trial": trial | {"slides": "trial/slides"}},
+        compute={"workers": 1, "device": "cpu"},
+    )
+    study.run("risk_scores")
+    found, expected = (sorted(each.sql(query)) for each in (study, released))
+    assert [row[:2] for row in found] == [row[:2] for row in expected]
+    assert [row[2] for row in found] == pytest.approx([row[2] for row in expected], rel=1e-6)
+    assert study.sql(RELEASES)[0][1] == released.sql(RELEASES)[0][1]
+
+
+def test_a_refit_takes_the_new_method_and_the_old_release_can_be_held_again(released):
+    study = StudyFolder(released.folder, has_report=False)
+    study.keep_only("risk_scores", "nested_scores")
+    before = scores(released)["risk_scores"]
+    computed = study.run(refit=True)
+    assert {"atlas", "model_selection", "nested_scores"} <= computed
+    assert "encoder" not in computed
+    assert study.sql("SELECT DISTINCT release FROM risk_scores") == [("r2",)]
+    assert len(study.sql("FROM atlas_balance WHERE rule != 'none'")) == 3
+    assert study.sql("SELECT selected_by FROM chosen_model") == [("likelihood",)]
+    assert study.run() == set()
+
+    study.change(release="r1")
+    study.run()
+    assert study.sql(f"SELECT {SCORES['risk_scores']} FROM risk_scores ORDER BY ALL") == before
+
+
+def test_a_refit_that_was_stopped_leaves_no_atlas_of_the_old_method(released):
+    study = StudyFolder(released.folder, has_report=False)
+    study.run("training_sites", "atlas")
+    build(*study.open(), Address("atlas", fold="0"), refit=True)
+    study.run("atlas")
+    lake, graph = study.open()
+    assert {lake.head(each).version for each in graph.addresses(graph.steps["atlas"])} == {3}
+
+
+def test_another_covariate_refits_the_clinical_models_and_keeps_the_hpc_scores(released):
+    study = StudyFolder(released.folder, has_report=False)
+    study.keep_only("risk_scores", "nested_scores")
+    query = "SELECT cohort, patient_id, log_hazard FROM final.risk_scores WHERE model = 'hpc'"
+    before = study.sql(query)
+    study.change(survival={"covariates": ["age"]})
+    assert "atlas" not in study.run()
+    assert study.sql(query) == before
+    models = study.frame("SELECT DISTINCT model, release FROM final.risk_scores")
+    assert {"combined", "clinical", "hpc"} <= set(models["model"])
+    assert set(models["release"]) == {"r2"}

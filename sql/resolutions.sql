@@ -1,4 +1,4 @@
--- Each resolution's weighted scores and knees, beside its best cross-validated C-index.
+-- Each resolution's weighted scores, knees and stability, beside its best cross-validated C-index.
 WITH by_alpha AS (
     SELECT resolution, avg(c_index) AS c_index, count(c_index) AS folds
     FROM model_selection
@@ -9,6 +9,6 @@ SELECT
     resolution, n_hpcs, weighted_disruption, weighted_silhouette, weighted_davies_bouldin,
     (SELECT string_agg(score, ', ' ORDER BY score) FROM resolution_knees k WHERE k.resolution = r.resolution) AS knee_of,
     (SELECT max(c_index) FROM by_alpha a WHERE a.resolution = r.resolution) AS selection_c_index,
-    resolution IN (FROM chosen_resolution) AS is_chosen
+    resolution IN (FROM chosen_resolution) AS is_chosen, stable_share
 FROM resolution_scores r
 ORDER BY resolution

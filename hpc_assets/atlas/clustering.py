@@ -36,7 +36,7 @@ def cluster_graph(
         whole = _as_igraph(graph)
         each = (_leiden(whole, resolution, iterations, seed) for resolution in resolutions)
         found = list(progress(each, len(resolutions), _LABEL))
-    return np.column_stack([_by_falling_size(labels) for labels in found]).astype(np.int32)
+    return np.column_stack([by_falling_size(labels) for labels in found]).astype(np.int32)
 
 
 def _coarsened(
@@ -79,7 +79,7 @@ def _leiden(
     return np.array(partition.membership, np.int32)
 
 
-def _by_falling_size(membership: NDArray[np.int32]) -> NDArray[np.intp]:
+def by_falling_size(membership: NDArray[np.int32]) -> NDArray[np.intp]:
     """Renumbers clusters. Among those of one size, the one with the earliest tile comes first."""
     _, first, cluster, size = np.unique(
         membership, return_index=True, return_inverse=True, return_counts=True

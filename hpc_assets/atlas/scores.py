@@ -13,6 +13,8 @@ from hpc_assets.errors import NotEstimableError
 
 SCORES = ("disruption", "silhouette", "davies_bouldin")
 
+_STABLE_ENOUGH = 0.75
+"""The share of a resolution's HPCs that must be found again in the other folds."""
 _PRESENCE_PERCENT = 1
 _TILES_PER_BLOCK = 8192
 
@@ -89,9 +91,21 @@ def knees(weighted: pl.DataFrame) -> dict[str, float]:
     }
 
 
-def choose_resolution(knees: Mapping[str, float]) -> float | None:
-    """The middle knee, or the coarser of two."""
-    return median_low(knees.values()) if knees else None
+def choose_resolution(knees: Mapping[str, float], scores: pl.DataFrame) -> float | None:
+    """Of the resolutions whose HPCs are stable, the one nearest to the middle knee.
+
+    `scores` has each `resolution` with its `n_hpcs` and `stable_share`. If none is stable enough,
+    the most stable ones compete. Ties go to the coarser, among knees too.
+    """
+    if not knees:
+        return None
+    knee, stable = median_low(knees.values()), pl.col("stable_share").fill_null(1)
+    # A single HPC is always stable, and describes nothing.
+    is_divided = pl.col("n_hpcs") >= pl.col("n_hpcs").max().clip(upper_bound=2)
+    candidates = scores.filter(is_divided).filter(
+        stable >= stable.max().clip(upper_bound=_STABLE_ENOUGH)
+    )
+    return float(min(candidates["resolution"].sort(), key=lambda each: abs(np.log(each / knee))))
 
 
 def _knee(resolutions: NDArray[np.float64], scores: NDArray[np.float64]) -> float:

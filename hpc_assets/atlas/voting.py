@@ -1,12 +1,26 @@
 """The vote of its nearest sampled tiles that gives any tile its HPC."""
 
+import threading
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
+from hpc_assets.atlas.clustering import by_falling_size
 from hpc_assets.atlas.neighbours import NeighbourSearch
 from hpc_assets.threads import slices
 
 _COUNTS_AT_ONCE = 2**18
+_TRIED_PER_CLUSTER = 50
+
+
+class Votes(NamedTuple):
+    hpc: NDArray[np.int32]
+    """Each tile's HPC, of shape (tiles, resolutions)."""
+    vote_share: NDArray[np.float32]
+    """The share of the tile's votes that its HPC won, of the same shape."""
+    totals: list[NDArray[np.int64]]
+    """At each resolution, the votes that each HPC got from all these tiles, won or lost."""
 
 
 class Voter:
@@ -21,7 +35,7 @@ class Voter:
     ) -> None:
         if labels.ndim != 2 or len(labels) != len(z) or (labels < 0).any():
             raise ValueError("Labels must be 0 or more, with one row for each sampled tile.")
-        self._search, self._resolutions = NeighbourSearch(z, neighbours, device), labels.shape[1]
+        self._search, self._labels = NeighbourSearch(z, neighbours, device), labels
         if device:
             from hpc_assets.atlas.on_device import DeviceTally
 
@@ -33,15 +47,48 @@ class Voter:
         self, queries: NDArray[np.float32]
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Each tile's HPC and the share of the votes that it won, both (tiles, resolutions)."""
-        hpc = np.empty((len(queries), self._resolutions), np.int32)
+        return self.count(queries)[:2]
+
+    def count(self, queries: NDArray[np.float32]) -> Votes:
+        hpc = np.empty((len(queries), self._labels.shape[1]), np.int32)
         vote_share = np.empty(hpc.shape, np.float32)
+        cast, turn = np.zeros(len(self._labels), np.int64), threading.Lock()
 
         def vote(block: slice, nearest: NDArray[np.int32]) -> None:
             hpc[block], won = self._tally(nearest)
             vote_share[block] = won / self._search.count
+            by_voter = np.bincount(nearest.ravel(), minlength=len(cast))
+            with turn:
+                cast[:] += by_voter
 
         self._search.each_block(queries, vote, "Voting")
-        return hpc, vote_share
+        totals = [np.bincount(column, cast).astype(np.int64) for column in self._labels.T]
+        return Votes(hpc, vote_share, totals)
+
+
+def without_empty_clusters(
+    z: NDArray[np.float32], labels: NDArray[np.int32], neighbours: int, device: str | None = None
+) -> NDArray[np.int32]:
+    """Dissolves each cluster that wins no tile's vote, not even its own, and renumbers the rest.
+
+    Its tiles join the clusters that won their votes. Most clusters show with a few tiles that they
+    can win, so only the others have all their tiles tried.
+    """
+    labels, is_tried = labels.copy(), np.zeros(len(z), np.bool_)
+    for column in labels.T:
+        for cluster in np.unique(column):
+            members = np.flatnonzero(column == cluster)
+            is_tried[members[:: max(1, len(members) // _TRIED_PER_CLUSTER)]] = True
+    while True:
+        winners = np.full(labels.shape, -1, np.int32)
+        winners[is_tried] = Voter(z, labels, neighbours, device)(z[is_tried])[0]
+        pairs = zip(labels.T, winners.T, strict=True)
+        is_empty = np.column_stack([~np.isin(own, won) for own, won in pairs])
+        if not is_empty.any():
+            return np.column_stack([by_falling_size(each) for each in labels.T]).astype(np.int32)
+        if is_tried[is_empty.any(axis=1)].all():
+            labels[is_empty] = winners[is_empty]
+        is_tried |= is_empty.any(axis=1)
 
 
 class Tally:

@@ -1,4 +1,4 @@
-"""A uniform sample of tiles from many slides, without listing every tile."""
+"""A random sample of tiles from many slides, without listing every tile."""
 
 from collections.abc import Sequence
 
@@ -13,3 +13,22 @@ def sample_rows(counts: Sequence[int], size: int, seed: Sequence[int]) -> list[N
     drawn = np.sort(np.random.default_rng(seed).choice(total, min(size, total), replace=False))
     parts = np.split(drawn, np.searchsorted(drawn, ends))[:-1]
     return [part - (end - count) for part, end, count in zip(parts, ends, counts, strict=True)]
+
+
+def sample_evenly(
+    counts: Sequence[int], patients: Sequence[str], size: int, seed: Sequence[int]
+) -> list[NDArray[np.int64]]:
+    """As `sample_rows`, but each patient gives as many rows as any other, or all that they have."""
+    slides: dict[str, list[int]] = {}
+    for slide, patient in enumerate(patients):
+        slides.setdefault(patient, []).append(slide)
+    rows: dict[int, NDArray[np.int64]] = {}
+    # Those with the fewest tiles come first, so that the others make up for them.
+    by_size = sorted(slides.values(), key=lambda own: sum(counts[slide] for slide in own))
+    for at, own in enumerate(by_size):
+        drawn = sample_rows(
+            [counts[slide] for slide in own], size // (len(by_size) - at), [*seed, at]
+        )
+        rows |= zip(own, drawn, strict=True)
+        size -= sum(map(len, drawn))
+    return [rows[slide] for slide in range(len(counts))]

@@ -1,8 +1,8 @@
 """Each slide's file of rows: finding those that exist, and computing the rest."""
 
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from hpc_assets.pipeline.spreading import map_model
 from hpc_assets.progress import progress
 
 Source = TypeVar("Source")
+Frames = Mapping[Table, pl.DataFrame]
 
 
 class _Shard(NamedTuple, Generic[Source]):
@@ -32,30 +33,46 @@ def slide_shards(
     load: Callable[[], Callable[[Source], pl.DataFrame]],
     uses_device: bool = False,
 ) -> dict[str, Path]:
-    """The shard of each slide in `keys`.
+    """The shard of each slide in `keys`, for a computation that gives one table."""
+    named = partial(_naming, table, load)
+    return shards_of_tables(work, label, (table,), keys, source_of, named, uses_device)[table]
+
+
+def shards_of_tables(
+    work: Work,
+    label: str,
+    tables: Sequence[Table],
+    keys: Mapping[str, str],
+    source_of: Callable[[str], Source],
+    load: Callable[[], Callable[[Source], Frames]],
+    uses_device: bool = False,
+) -> dict[Table, dict[str, Path]]:
+    """For each table, the shard of each slide in `keys`. The tables share their partitions.
 
     `load` gives the function from a slide's source to its rows. It is called once in each process
     that has a slide to compute, so it and the sources must be picklable. Unless it `uses_device`,
     several threads may call the function at once.
     """
     lake, partition = work.lake, {"cohort": work.cohort}
-    if "fold" in table.schema:
+    if "fold" in tables[0].schema:
         partition["fold"] = work.fold
-    files, missing = {}, []
-    for slide_id, key in keys.items():
-        labels = partition | {"slide_id": slide_id}
-        files[slide_id] = file = lake.shard_file(table, key, labels)
-        if os.path.exists(file):
-            continue
-        if any(Path(file).parent.glob("*.parquet")):
-            # The slide has only been renamed, so its rows are copied and not computed.
-            lake.shard(table, key, labels, table.empty)
-        else:
-            missing.append(_Shard(key, labels, source_of(slide_id)))
-    if missing:
-        written = map_model(work, partial(_writer, lake.root, table, load), missing, uses_device)
-        list(progress(written, len(missing), label))
-    return {slide_id: Path(file) for slide_id, file in files.items()}
+    files: dict[Table, dict[str, Path]] = {table: {} for table in tables}
+    missing = {}
+    for table, of_table in files.items():
+        for slide_id, key in keys.items():
+            labels = partition | {"slide_id": slide_id}
+            of_table[slide_id] = path = Path(file := lake.shard_file(table, key, labels))
+            if os.path.exists(file):
+                continue
+            if any(path.parent.glob("*.parquet")):
+                # The slide has only been renamed, so its rows are copied and not computed.
+                lake.shard(table, key, labels, table.empty)
+            else:
+                missing[slide_id] = _Shard(key, labels, source_of(slide_id))
+    if due := list(missing.values()):
+        written = map_model(work, partial(_writer, lake.root, tables, load), due, uses_device)
+        list(progress(written, len(due), label))
+    return files
 
 
 def rows_of_unchanged(work: Work, summary: Table, shards: Mapping[str, Path]) -> pl.DataFrame:
@@ -72,12 +89,21 @@ def rows_of_unchanged(work: Work, summary: Table, shards: Mapping[str, Path]) ->
     return rows.filter(pl.col("slide_id").is_in(unchanged))
 
 
+def _naming(
+    table: Table, load: Callable[[], Callable[[Source], pl.DataFrame]]
+) -> Callable[[Source], Frames]:
+    rows_of = load()
+    return lambda source: {table: rows_of(source)}
+
+
 def _writer(
-    root: Path, table: Table, load: Callable[[], Callable[[Source], pl.DataFrame]]
+    root: Path, tables: Sequence[Table], load: Callable[[], Callable[[Source], Frames]]
 ) -> Callable[[_Shard[Source]], None]:
-    lake, rows_of = Lake(root), load()
+    lake, frames_of = Lake(root), load()
 
     def write(shard: _Shard[Source]) -> None:
-        lake.shard(table, shard.key, shard.labels, partial(rows_of, shard.source))
+        frames = cache(partial(frames_of, shard.source))
+        for table in tables:
+            lake.shard(table, shard.key, shard.labels, lambda: frames()[table])  # noqa: B023
 
     return write

@@ -28,7 +28,7 @@ from hpc_assets.pipeline.inputs.omics import (
     omics_files,
     subtype_labels,
 )
-from hpc_assets.pipeline.inputs.training_set import training_set
+from hpc_assets.pipeline.inputs.training_set import training_set, training_sites
 from hpc_assets.pipeline.models.arm_inputs import arm_compositions, arm_tiling, training_arms
 from hpc_assets.pipeline.models.cox import cox_model, model_selection
 from hpc_assets.pipeline.models.explanation import shap_values
@@ -82,6 +82,7 @@ STEPS = (
     slide_batches,
     rna_scores,
     training_set,
+    training_sites,
     training_covariates,
     training_arms,
     training_subtypes,

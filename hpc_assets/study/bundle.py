@@ -17,7 +17,7 @@ DEFAULTS_ONLY = {"region", "tumour"}
 _NOT_OF_SUBTYPING = {"permutations", "top_tiles", "overlays", "region_clustering", "weights"}
 _CARRIED: dict[str, Any] = {
     **dict.fromkeys(("seed", "tiling", "encoder", "folds", "artefacts", "atlas"), True),
-    "survival": {"endpoint", "min_tiles", "alpha_range", "alpha_count", "covariates"},
+    "survival": {"endpoint", "min_tiles", "alpha_range", "alpha_count", "alpha_by", "covariates"},
     "subtyping": set(Subtyping.model_fields) - _NOT_OF_SUBTYPING,
 }
 

@@ -79,8 +79,12 @@ class Atlas(Section):
     """Leiden iterations at each resolution."""
     leiden: Literal["leidenalg"] | None = Field(None, exclude_if=lambda value: value is None)
     """`leidenalg` clusters even a large graph by that alone. Otherwise it is coarsened first."""
+    balance: Literal["auto", "none"] = "auto"
+    """`auto` corrects for the site, or else for the patient. `none` is the paper's plain graph."""
+    shares: Literal["votes", "tiles"] = "votes"
+    """Take the CLR of all the `votes` for each HPC or, as the paper does, of the `tiles` it won."""
     default_resolution: Positive | None = None
-    """Without a survival model, use the resolution nearest to this, and not the scores' choice."""
+    """Report the resolution nearest to this, and not the one that the scores choose."""
 
 
 def _column_names(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -99,6 +103,8 @@ class Survival(Section):
     """First and last ridge penalty, on lifelines' scale."""
     alpha_count: int = Field(50, ge=1, le=1000)
     """Number of penalties, in logarithmic steps."""
+    alpha_by: Literal["likelihood", "c_index"] = "likelihood"
+    """Choose the penalty by held-out partial `likelihood` or, as the paper does, by `c_index`."""
     validation_arms: tuple[str, ...] = ()
     """Evaluate other cohorts on these arms only. A cohort without arms is evaluated whole."""
     separate_arms: tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...] = Field(

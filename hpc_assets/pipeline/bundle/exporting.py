@@ -58,13 +58,15 @@ class Export:
                 f"{name} ({', '.join(levels)})" if levels[0] else name for name, levels in terms
             )
             yield f"the clinical baseline, on {', '.join(named)}"
+            if "combined" in self._read(BASELINE_TERMS)["model"]:
+                yield "the combined model, on those covariates and the HPCs"
         if self._has_subtypes and (classes := self._read(SUBTYPE_CLASSES)).height:
             yield f"the subtype ensembles, for {', '.join(classes['subtype'])}"
 
     def leaves_out(self) -> Iterator[str]:
         """Models that the release has."""
         if self._naming:
-            yield f"the clinical baseline, since `{self._naming[0]}` names sites or patients"
+            yield f"the clinical models, since `{self._naming[0]}` names sites or patients"
         if "site" in self._read(BASELINE_TERMS)["model"]:
             yield "the site baseline, which names sites"
         if self._read(ARM_TERMS).height:
@@ -90,7 +92,7 @@ class Export:
 
     def _allowed_rows(self, table: Table, rows: pl.DataFrame) -> pl.DataFrame:
         if "model" in table.schema:
-            models = ["hpc", "clinical"] if self._has_clinical else ["hpc"]
+            models = ["hpc", "clinical", "combined"] if self._has_clinical else ["hpc"]
             return rows.filter(pl.col("model").is_in(models))
         return rows.clear() if table in SUBTYPE_TABLES and not self._has_subtypes else rows
 

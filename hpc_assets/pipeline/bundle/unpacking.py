@@ -40,10 +40,11 @@ def unpack(archive: Archive, lake: Lake, table: Table, address: Address) -> Stor
 
 
 def _rows(archive: Archive, table: Table, member: str) -> pl.DataFrame:
-    wanted = {name: table.schema[name] for name in CARRIED[table].columns}
+    carried = [column for column in table.columns if column.name in CARRIED[table].columns]
     scan = pl.scan_parquet(io.BytesIO(archive.read(member)))
     try:
-        if dict(scan.collect_schema()) != wanted:
+        found = dict(scan.collect_schema())
+        if found != {c.name: c.dtype for c in carried if c.name in found or not c.is_later}:
             raise archive.damaged(f"{member!r} does not have the columns of {table.name}")
         if scan.select(pl.len()).collect().item() > MAX_ROWS:
             raise archive.damaged(f"{member!r} has over {MAX_ROWS:,} rows")

@@ -17,13 +17,14 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Work
 from hpc_assets.lake.store import read_files
 from hpc_assets.pipeline import columns as c
-from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES, sample_size
+from hpc_assets.pipeline.hpcs.atlas import ATLAS, ATLAS_TILES, corrected, sample_size
 from hpc_assets.pipeline.hpcs.clustering_id import clustering_id
 from hpc_assets.pipeline.hpcs.searching import searched_shards
 from hpc_assets.pipeline.hpcs.tile_sample import clean_vectors
 from hpc_assets.pipeline.images.tiles import packs_by_slide
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
+from hpc_assets.pipeline.sharding import Frames
 
 VERSION = 1
 PLACING = (ATLAS, ATLAS_TILES, CHOSEN_RESOLUTION, TRAINING_SET)
@@ -73,12 +74,12 @@ def place_slides(
     return searched_shards(
         work,
         "Placing slides in the atlas",
-        DRIFT_TILES,
+        (DRIFT_TILES,),
         keys,
         lambda id_: _Slide(packs[id_], embeddings[id_], flags.get(id_), own[id_]),
         partial(_load_placer, model, column, max(map(len, own.values()), default=0)),
         sample_size(work),
-    )
+    )[DRIFT_TILES]
 
 
 def read_sample(shard: Path) -> Sample:
@@ -97,21 +98,23 @@ def _own_rows(work: Work) -> dict[str, list[int]]:
 
 def _load_placer(
     path: Path, column: int, most_own: int, device: str | None
-) -> Callable[[_Slide], pl.DataFrame]:
+) -> Callable[[_Slide], Frames]:
     from hpc_assets.drift.placing import Placer
 
     model = load(path.read_bytes())
     labels, neighbours = model["labels"][:, column], int(model["neighbours"][0])
     placer = Placer(model["z"], labels, neighbours, most_own, device)
 
-    def place(slide: _Slide) -> pl.DataFrame:
+    def place(slide: _Slide) -> Frames:
         ids, z = clean_vectors(slide.embeddings, slide.flags)
         rows = draw_rows(len(ids), int(slide.pack.key, 16))
-        hpc, vote_share, distance = placer(z[rows], np.array(slide.own_rows, np.int32))
+        own = np.array(slide.own_rows, np.int32)
+        hpc, vote_share, distance = placer(corrected(model, z[rows]), own)
         placed = {"tile_id": ids[rows], "hpc": hpc, "vote_share": vote_share, "distance": distance}
         index = slide.pack.index()
         colour = pl.concat_list("lab_mean", "lab_sd") if "lab_mean" in index else pl.lit([0.0] * 6)
         colours = index.select("tile_id", colour=colour)
-        return pl.DataFrame(placed).with_row_index("position").join(colours, on="tile_id")
+        tiles = pl.DataFrame(placed).with_row_index("position")
+        return {DRIFT_TILES: tiles.join(colours, on="tile_id")}
 
     return place

@@ -22,7 +22,7 @@ from hpc_assets.pipeline.hpcs.searching import searched_shards
 from hpc_assets.pipeline.hpcs.tile_sample import voter_of
 from hpc_assets.pipeline.images.embeddings import EMBEDDINGS, TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.images.tiles import SLIDE_TILING, TRAINING_TILING, packs_by_slide
-from hpc_assets.pipeline.sharding import rows_of_unchanged
+from hpc_assets.pipeline.sharding import Frames, rows_of_unchanged
 
 _VERSION = 1
 FILTER = (ARTEFACT_CLUSTERS, ARTEFACTS)
@@ -97,24 +97,25 @@ def flag_slides(work: Work, embeddings: dict[str, Path], tiling: pl.DataFrame) -
     return searched_shards(
         work,
         "Filtering slides",
-        TILE_ARTEFACTS,
+        (TILE_ARTEFACTS,),
         {slide: digest(recipe, work.lake.shard_key(shard)) for slide, shard in embeddings.items()},
         lambda slide_id: (embeddings[slide_id], packs[slide_id]),
         partial(_load_filter, work.lake.root / model, dropped),
         int(work.read(ARTEFACT_CLUSTERS)["n_tiles"].sum()),
-    )
+    )[TILE_ARTEFACTS]
 
 
 def _load_filter(
     model: Path, dropped: list[int], device: str | None
-) -> Callable[[tuple[Path, Pack]], pl.DataFrame]:
+) -> Callable[[tuple[Path, Pack]], Frames]:
     arrays = load(model.read_bytes())
     space, voter = ArtefactSpace(*arrays["space"].tolist()), voter_of(arrays, device)
 
-    def flag(slide: tuple[Path, Pack]) -> pl.DataFrame:
+    def flag(slide: tuple[Path, Pack]) -> Frames:
         embeddings, pack = slide
         ids, z = read_vectors(embeddings)
         cluster = voter(space(z, tile_scores(pack, ids)))[0][:, 0]
-        return ids.to_frame().with_columns(cluster=cluster, is_artefact=np.isin(cluster, dropped))
+        flags = ids.to_frame().with_columns(cluster=cluster, is_artefact=np.isin(cluster, dropped))
+        return {TILE_ARTEFACTS: flags}
 
     return flag

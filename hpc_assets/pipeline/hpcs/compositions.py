@@ -13,7 +13,14 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.artefact_filter import TRAINING_TILE_ARTEFACTS
-from hpc_assets.pipeline.hpcs.atlas import ATLAS, TILE_HPCS, VOTE_VERSION, label_slides
+from hpc_assets.pipeline.hpcs.atlas import (
+    ATLAS,
+    SLIDE_VOTES,
+    TILE_HPCS,
+    VOTE_VERSION,
+    counts_votes,
+    label_slides,
+)
 from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS
 from hpc_assets.pipeline.inputs.intake import SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
@@ -30,7 +37,16 @@ HPC_COMPOSITIONS = Table(
         c.HPC,
         c.N_TILES,
         Column("fraction", "DOUBLE", "Share of the patient's tiles; 0 stays 0."),
-        Column("clr", "DOUBLE", "Centred log-ratio of the shares, after zeros are replaced."),
+        Column(
+            "clr",
+            "DOUBLE",
+            "Centred log-ratio of `vote_fraction`, or else `fraction`, plus `atlas.added_share`.",
+        ),
+        Column(
+            "vote_fraction",
+            "DOUBLE",
+            "Share of the votes of all the patient's tiles. Null unless `atlas.shares` is `votes`.",
+        ).later(),
     ),
     key=("cohort", "fold", "resolution", "patient_id", "hpc"),
 )
@@ -38,19 +54,21 @@ TRAINING_COMPOSITIONS = HPC_COMPOSITIONS.again(
     "training_compositions", "The pinned patients' compositions, held-out patients included."
 )
 TRAINING_TILE_HPCS = TILE_HPCS.again("training_tile_hpcs", "The pinned tiles' HPCs.")
+TRAINING_SLIDE_VOTES = SLIDE_VOTES.again("training_slide_votes", "The pinned slides' votes by HPC.")
 
 
 @Step(
     group="apply",
     writes=(HPC_COMPOSITIONS,),
-    reads=(TILE_HPCS, ATLAS, SLIDES),
+    reads=(TILE_HPCS, SLIDE_VOTES, ATLAS, SLIDES),
     partitioned_by=("cohort", "fold"),
     settings=("survival.min_tiles",),
     checks={"patients_have_enough_tiles": "Every patient with a slide has a composition."},
 )
 def hpc_compositions(work: Work) -> None:
     """Each patient's share of tiles in each HPC, and its centred log-ratio, computed in DuckDB."""
-    version, files = hpc_compositions.version, work.only(TILE_HPCS).files
+    version = hpc_compositions.version
+    files = work.only(SLIDE_VOTES if counts_votes(work) else TILE_HPCS).files
     earlier, same = unchanged_rows(work, version, HPC_COMPOSITIONS, TILE_HPCS, ATLAS)
     due = work.read(SLIDES).join(same, on=same.columns, how="anti")["slide_id"]
     labels = [work.lake.root / files[slide_id] for slide_id in due if slide_id in files]
@@ -71,7 +89,7 @@ def hpc_compositions(work: Work) -> None:
 
 @Step(
     group="fit",
-    writes=(TRAINING_COMPOSITIONS, TRAINING_TILE_HPCS),
+    writes=(TRAINING_COMPOSITIONS, TRAINING_TILE_HPCS, TRAINING_SLIDE_VOTES),
     reads=(TRAINING_EMBEDDINGS, TRAINING_TILE_ARTEFACTS, ATLAS, TRAINING_SET),
     partitioned_by=("fold",),
     settings=("survival.min_tiles",),
@@ -80,32 +98,36 @@ def hpc_compositions(work: Work) -> None:
 def training_compositions(work: Work) -> None:
     """The pinned patients' compositions in the fold's HPCs."""
     flags = work.shards(TRAINING_TILE_ARTEFACTS)
-    labels = label_slides(work, work.shards(TRAINING_EMBEDDINGS), flags)
+    labels, votes = label_slides(work, work.shards(TRAINING_EMBEDDINGS), flags)
     work.write_shards(TRAINING_TILE_HPCS, labels)
-    work.write(
-        TRAINING_COMPOSITIONS, compose(work, list(labels.values()), work.paths(TRAINING_SET))
-    )
+    work.write_shards(TRAINING_SLIDE_VOTES, votes)
+    counted = list((votes or labels).values())
+    work.write(TRAINING_COMPOSITIONS, compose(work, counted, work.paths(TRAINING_SET)))
 
 
 def clr_matrix(
-    compositions: pl.DataFrame, resolution: float
+    compositions: pl.DataFrame, resolution: float, column: str = "clr"
 ) -> tuple[pl.DataFrame, NDArray[np.float64]]:
-    """One cohort and fold's patients in order, and a row of CLR values for each."""
+    """One cohort and fold's patients in order, and a row of CLR values, or others, for each."""
     rows = compositions.filter(resolution=resolution).sort("patient_id", "hpc")
     patients = rows.select("cohort", "patient_id").unique(maintain_order=True)
-    return patients, rows["clr"].to_numpy().reshape(patients.height, rows["hpc"].n_unique())
+    return patients, rows[column].to_numpy().reshape(patients.height, rows["hpc"].n_unique())
 
 
-def compose(work: Work, labels: Sequence[Path], slides: Sequence[Path]) -> pl.DataFrame:
-    """`slides` are files with the `cohort`, `slide_id` and `patient_id` of each slide, once."""
-    views = {TILE_HPCS: labels, ATLAS: work.paths(ATLAS), SLIDES: slides}
+def compose(work: Work, counted: Sequence[Path], slides: Sequence[Path]) -> pl.DataFrame:
+    """Compositions from files of `slide_votes` or, if the atlas counts no votes, of `tile_hpcs`.
+
+    `slides` are files with the `cohort`, `slide_id` and `patient_id` of each slide, once.
+    """
+    votes, labels = (counted, ()) if counts_votes(work) else ((), counted)
+    views = {SLIDE_VOTES: votes, TILE_HPCS: labels, ATLAS: work.paths(ATLAS), SLIDES: slides}
     return run_file("compositions", views, min_tiles=work.study.survival.min_tiles)
 
 
 def clr_of(
-    patients: pl.DataFrame, compositions: pl.DataFrame, resolution: float
+    patients: pl.DataFrame, compositions: pl.DataFrame, resolution: float, column: str = "clr"
 ) -> NDArray[np.float64]:
-    """A row of CLR values for each of `patients`, who must all be among the compositions."""
-    listed, clr = clr_matrix(compositions, resolution)
+    """A row of CLR values, or others, for each of `patients`, who must all have a composition."""
+    listed, clr = clr_matrix(compositions, resolution, column)
     rows = patients["patient_id"].replace_strict(listed["patient_id"], range(listed.height))
     return clr.take(rows.cast(pl.Int64), axis=0)

@@ -86,7 +86,7 @@ def paga(work: Work) -> None:
     from hpc_assets.atlas.paga import connectivities, paga_layout, super_clusters
 
     resolution, seed = chosen_resolution(work), work.study.seed
-    hpcs = work.read(ATLAS).filter(resolution=resolution)
+    hpcs = work.read(ATLAS).filter(resolution=resolution).select("resolution", "hpc", "n_tiles")
     if hpcs.is_empty():
         work.write_parts(PAGA, [])
         work.write_parts(SUPER_CLUSTERS, [])

@@ -9,11 +9,10 @@ from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.atlas import TILE_HPCS
 from hpc_assets.pipeline.hpcs.compositions import TRAINING_TILE_HPCS
+from hpc_assets.pipeline.hpcs.resolution import STABLE_ABOVE, best_matches
 from hpc_assets.pipeline.inputs.intake import PATIENTS, SLIDES
 from hpc_assets.pipeline.inputs.training_set import TRAINING_PATIENTS, TRAINING_SET
 from hpc_assets.pipeline.models.cox import CHOSEN_RESOLUTION, chosen_resolution
-
-STABLE_ABOVE = 0.5
 
 HPC_STABILITY = Table(
     "hpc_stability",
@@ -51,8 +50,7 @@ HPC_OWNERSHIP = Table(
 )
 def hpc_stability(work: Work) -> None:
     """How closely each HPC is found again when a fold's patients are left out."""
-    views = {TILE_HPCS: work.paths(TRAINING_TILE_HPCS)}
-    matches = run_file("stability", views, resolution=chosen_resolution(work))
+    matches = best_matches(work, chosen_resolution(work))
     means = matches.group_by("hpc").agg(pl.mean("jaccard")).sort("hpc")
     if unstable := means.filter(pl.col("jaccard") <= STABLE_ABOVE)["hpc"].to_list():
         message = (

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import polars as pl
 from numpy.typing import NDArray
 
+from hpc_assets.atlas.shortlist import Groups
 from hpc_assets.cluster.devices import gpu_count
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work
-from hpc_assets.pipeline.sharding import Source, slide_shards
+from hpc_assets.pipeline.sharding import Frames, Source, shards_of_tables
 
 if TYPE_CHECKING:
     from scipy import sparse
@@ -25,7 +25,11 @@ _FEWEST_TILES_FOR_A_GPU = 20_000
 
 
 def find_clusters(
-    work: Work, points: NDArray[np.float32], neighbours: int, resolutions: Sequence[float]
+    work: Work,
+    points: NDArray[np.float32],
+    neighbours: int,
+    resolutions: Sequence[float],
+    groups: Groups = None,
 ) -> tuple["sparse.csr_array", NDArray[np.int32]]:
     """The neighbour graph, and a column of labels for each resolution."""
     from hpc_assets.atlas.clustering import cluster_graph, is_quick
@@ -33,26 +37,36 @@ def find_clusters(
 
     settings, device = work.study.atlas, _wanted_device(work, len(points))
     with _turn_on(work, device):
-        graph = fuzzy_graph(points, neighbours, _gpu_here(device))
+        graph = fuzzy_graph(points, neighbours, _gpu_here(device), groups)
     if coarsen := not (settings.leiden or is_quick(graph)):
         work.facts["is_coarsened"] = True
     return graph, cluster_graph(graph, resolutions, settings.iterations, work.study.seed, coarsen)
 
 
+def keep_winning_clusters(
+    work: Work, points: NDArray[np.float32], labels: NDArray[np.int32], neighbours: int
+) -> NDArray[np.int32]:
+    """The labels without the clusters that win no tile's vote."""
+    from hpc_assets.atlas.voting import without_empty_clusters
+
+    with _turn_on(work, device := _wanted_device(work, len(points))):
+        return without_empty_clusters(points, labels, neighbours, _gpu_here(device))
+
+
 def searched_shards(
     work: Work,
     label: str,
-    table: Table,
+    tables: Sequence[Table],
     keys: Mapping[str, str],
     source_of: Callable[[str], Source],
-    load: Callable[[str | None], Callable[[Source], pl.DataFrame]],
+    load: Callable[[str | None], Callable[[Source], Frames]],
     sampled_tiles: int,
-) -> dict[str, Path]:
-    """As `slide_shards`, for a search among `sampled_tiles`. `load` is given the GPU, if any."""
+) -> dict[Table, dict[str, Path]]:
+    """As `shards_of_tables`, for a search among `sampled_tiles`. `load` gets the GPU, if any."""
     device = _wanted_device(work, sampled_tiles)
     with _turn_on(work, device):
         loaded = partial(_load_here, load, device)
-        return slide_shards(work, label, table, keys, source_of, loaded, uses_device=bool(device))
+        return shards_of_tables(work, label, tables, keys, source_of, loaded, bool(device))
 
 
 def _load_here(load: Callable[[str | None], Result], wanted: str | None) -> Result:

@@ -13,7 +13,7 @@ from hpc_assets.lake.store import count_rows, read_files
 from hpc_assets.pipeline.images.embeddings import TRAINING_EMBEDDINGS, read_vectors
 from hpc_assets.pipeline.inputs.folds import without_held_out
 from hpc_assets.pipeline.inputs.training_set import TRAINING_SET
-from hpc_assets.pipeline.sampling import sample_rows
+from hpc_assets.pipeline.sampling import sample_evenly, sample_rows
 from hpc_assets.progress import progress
 
 if TYPE_CHECKING:
@@ -23,8 +23,10 @@ FEWEST_NEIGHBOURS = 2
 _SCHEMA = {"patient_id": pl.String, "slide_id": pl.String, "tile_id": pl.Int32}
 
 
-def sample_tiles(work: Work, flags: Mapping[str, Path]) -> tuple[pl.DataFrame, NDArray[np.float32]]:
-    """Tiles that are not flagged as artefacts, and their z."""
+def sample_tiles(
+    work: Work, flags: Mapping[str, Path], is_even: bool = False
+) -> tuple[pl.DataFrame, NDArray[np.float32]]:
+    """Tiles that are not flagged as artefacts, and their z. If `is_even`, patients count alike."""
     shards = work.shards(TRAINING_EMBEDDINGS)
     allowed = without_held_out(work, work.read(TRAINING_SET))
     # In order of content, so that file names do not decide the sample.
@@ -33,7 +35,11 @@ def sample_tiles(work: Work, flags: Mapping[str, Path]) -> tuple[pl.DataFrame, N
     ]
     counts = [_count_clean(shards[slide_id], flags.get(slide_id)) for _, slide_id in slides]
     seed = [work.study.seed, work.study.fold_names.index(work.fold)]
-    chosen = zip(slides, sample_rows(counts, work.study.atlas.tiles, seed), strict=True)
+    size, patients = work.study.atlas.tiles, [patient_id for patient_id, _ in slides]
+    drawn = (
+        sample_evenly(counts, patients, size, seed) if is_even else sample_rows(counts, size, seed)
+    )
+    chosen = zip(slides, drawn, strict=True)
     tiles, vectors = [], []
     for (patient_id, slide_id), rows in progress(chosen, len(slides), "Sampling slides"):
         if len(rows):

@@ -20,6 +20,12 @@ TRAINING_SET = Table(
 )
 TRAINING_PATIENTS = PATIENTS.again("training_patients", "The pinned slides' patients, as pinned.")
 TRAINING_OUTCOMES = OUTCOMES.again("training_outcomes", "Their follow-up, as pinned.")
+TRAINING_SITES = Table(
+    "training_sites",
+    "The site of each pinned patient.",
+    (c.PATIENT_ID, c.SITE),
+    key=("patient_id",),
+)
 ENCODER_WEIGHTS = Table(
     "encoder_weights",
     "The files that `encoder.weights` names, if any.",
@@ -53,6 +59,12 @@ def training_set(work: Work) -> None:
     for table, frame in now.items():
         pin(work, table, frame)
     work.write(ENCODER_WEIGHTS, ENCODER_WEIGHTS.from_rows(_weight_hashes(work)))
+
+
+@Step(group="fit", writes=(TRAINING_SITES,), reads=(TRAINING_PATIENTS,))
+def training_sites(work: Work) -> None:
+    """The pinned patients' sites alone, so that a corrected age or stage refits no atlas."""
+    work.write(TRAINING_SITES, work.read(TRAINING_PATIENTS).select("patient_id", "site"))
 
 
 def follow_up(work: Work, table: Table) -> pl.DataFrame:

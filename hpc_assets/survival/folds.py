@@ -1,4 +1,4 @@
-"""Patient folds, balanced on event, stage and survival time."""
+"""Patient folds, balanced on event, stage and survival time, and on subtype where it is given."""
 
 from collections.abc import Mapping
 from itertools import combinations
@@ -18,7 +18,7 @@ def assign_folds(
     """A fold, "0" to "count - 1", for each row of `patient_id`, `stage`, `time_days` and `event`.
 
     Patients in `kept` stay where they are. The others are dealt to the smallest folds, stratum by
-    stratum, and then swapped while that evens out the folds.
+    stratum, and then swapped while that evens out the folds. A column `subtype` is evened out too.
     """
     if count < 1 or patients["patient_id"].is_duplicated().any():
         raise ValueError("Folds need a count of 1 or more, and one row for each patient.")
@@ -45,24 +45,29 @@ def kept_folds(ids: list[str], count: int, kept: Mapping[str, str]) -> Integers:
 
 
 def _traits(patients: pl.DataFrame) -> Integers:
-    """Codes for each patient's event, time bin and stage; -1 is unknown."""
+    """Codes for each patient's event, time bin, stage and subtype; -1 is unknown."""
     time = patients["time_days"].cast(pl.Float64).to_numpy()
     event = patients["event"].cast(pl.Int64).fill_null(-1).to_numpy()
     event = np.where(np.isnan(time), -1, event)
     edges = np.quantile(time[event == 1], _QUINTILES) if (event == 1).any() else np.empty(0)
     time_bin = np.where(event < 0, -1, np.searchsorted(edges, time))
-    stage = patients["stage"].cast(pl.String).rank("dense").cast(pl.Int64).fill_null(-1).to_numpy()
-    return np.column_stack([event, time_bin, stage]).astype(np.intp)
+    levels = (
+        patients.get_column(name, default=pl.Series([None] * len(patients))).cast(pl.String)
+        for name in ("stage", "subtype")
+    )
+    codes = (each.rank("dense").cast(pl.Int64).fill_null(-1).to_numpy() for each in levels)
+    return np.column_stack([event, time_bin, *codes]).astype(np.intp)
 
 
 def _likeness(strata: Integers, patients: int) -> Integers:
     """How much it costs for patients of two strata to share a fold.
 
-    Summed over pairs, this is the folds' squared counts of each event, time bin, stage and stratum,
-    which is least when they are even. The event outweighs the rest: deaths carry the information.
+    Summed over pairs, this is the folds' squared counts of each event, time bin, stage, subtype
+    and stratum, which is least when they are even. The event outweighs the rest: deaths carry the
+    information.
     """
-    event, time_bin, stage = (column[:, None] == column for column in strata.T)
-    cost: Integers = patients * event + 2 * (event & time_bin) + 2 * stage
+    event, time_bin, stage, subtype = (column[:, None] == column for column in strata.T)
+    cost: Integers = patients * event + 2 * (event & time_bin) + 2 * stage + 2 * subtype
     return cost + np.eye(len(strata), dtype=np.intp)
 
 

@@ -105,3 +105,21 @@ def test_refuses_a_repeated_patient_and_a_kept_fold_that_does_not_exist():
         assign_folds(pl.concat([patients, patients.head(1)]), 5, 0, {})
     with pytest.raises(ValueError, match=r"\['4'\] when there are 3 folds"):
         assign_folds(patients, 3, 0, {"p0001": "4"})
+
+
+@given(seed=seeds, size=st.integers(40, 200))
+def test_subtypes_are_evened_out_without_unbalancing_survival(seed, size):
+    names = np.random.default_rng(seed + 1).choice(["a", "b", "b", "b", "c", "d", ""], size)
+    patients = make_patients(size, seed).with_columns(subtype=pl.Series(names).replace("", None))
+    folds = assign_folds(patients, 5, seed, {})
+
+    assert spread(patients, folds, 5, "subtype") <= 2
+    assert spread(patients, folds, 5) <= 1
+    assert spread(patients, folds, 5, "event") <= 1
+    assert spread(patients, folds, 5, "stage") <= 2
+    assert spread(deaths_by_quintile(patients), folds, 5, "quintile") <= 2
+
+
+def test_patients_without_subtypes_get_the_folds_that_release_0_6_gave():
+    folds = assign_folds(make_patients(60, 0), 5, 0, {})
+    assert "".join(folds.values()) == "021311003441423441400322032200112024342041101101323443223343"

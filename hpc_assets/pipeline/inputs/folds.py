@@ -6,6 +6,7 @@ import polars as pl
 
 from hpc_assets.errors import NotEstimableError, StudyError
 from hpc_assets.inputs.folds import read_folds, unlisted_patients
+from hpc_assets.inputs.subtypes import read_subtypes
 from hpc_assets.lake.files import digest
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
@@ -28,6 +29,7 @@ LISTED_FOLDS = Table(
     key=("patient_id",),
 )
 FILE_CHECK = "folds_file_matches"
+_BY_SUBTYPE = "is_balanced_on_subtypes"
 
 
 @Step(
@@ -39,14 +41,21 @@ FILE_CHECK = "folds_file_matches"
     always_runs=True,
 )
 def folds(work: Work) -> None:
-    """Patient folds, balanced on stage, event and time. A patient keeps theirs across refits.
+    """Patient folds, balanced on stage, event, time and subtype label.
 
-    Those whom `folds.file` lists take their fold from it. It is pinned until a refit.
+    A patient keeps their fold across refits. Those whom `folds.file` lists take their fold from
+    it, and it is pinned until a refit.
     """
     outcomes = follow_up(work, TRAINING_OUTCOMES)
     patients = work.read(TRAINING_PATIENTS).join(outcomes, on=["cohort", "patient_id"], how="left")
     listed = _pin_file(work, patients["patient_id"].to_list())
     kept = _kept_folds(work, has_outcomes=not outcomes.is_empty())
+    if not set(patients["patient_id"]) <= {*kept, *listed}:
+        patients = _with_subtypes(work, patients)
+    before = work.previous.facts if kept and work.previous else {}
+    work.facts["is_balanced"] = before.get("is_balanced", False) or not outcomes.is_empty()
+    if _BY_SUBTYPE in before or ("subtype" in patients and not kept and not listed):
+        work.facts[_BY_SUBTYPE] = True
     try:
         if listed and work.study.folds.by == "site":
             require_whole_sites(patients, listed)
@@ -57,8 +66,6 @@ def folds(work: Work) -> None:
         raise StudyError(
             f"Cohort '{work.cohort}': {error} {REFIT} if you change a table."
         ) from error
-    was_balanced = bool(kept and work.previous and work.previous.facts["is_balanced"])
-    work.facts["is_balanced"] = was_balanced or not outcomes.is_empty()
     work.write(FOLDS, FOLDS.from_rows(list(dealt.items())))
     work.write(FORMER_FOLDS, FOLDS.from_rows([row for row in kept.items() if row[0] not in dealt]))
 
@@ -66,6 +73,23 @@ def folds(work: Work) -> None:
 def without_held_out(work: Work, frame: pl.DataFrame) -> pl.DataFrame:
     """The rows that this fold's models may be fitted on."""
     return frame.join(work.read(FOLDS).filter(fold=work.fold), on="patient_id", how="anti")
+
+
+def _with_subtypes(work: Work, patients: pl.DataFrame) -> pl.DataFrame:
+    """Adds today's labels, if subtypes are learnt and single patients are held out.
+
+    The labels are read from their file, since reading their pin would make every HPC wait for the
+    outlines. They need no pin here, because a patient keeps the fold that they are given.
+    """
+    source = work.study.cohorts[work.cohort].subtypes
+    if not (source and work.study.subtype_plans and work.study.folds.by == "patient"):
+        return patients
+    try:
+        labels = read_subtypes(source, patients["patient_id"].to_list()).labels.drop_nulls()
+    except StudyError:
+        # The asset `subtype_labels` gives this error, and the HPCs do not depend on the table.
+        return patients
+    return patients.join(labels, on="patient_id", how="left") if labels.height else patients
 
 
 def _pin_file(work: Work, patients: list[str]) -> dict[str, str]:

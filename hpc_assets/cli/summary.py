@@ -44,6 +44,7 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
     if SUBTYPE_EVALUATION.name in filled:
         print("\nSubtype calls against the labels:")
         print_query(lake, graph, "subtype_auc", "table")
+        print("An AUC ranks the scores. The balanced accuracy and the recall judge the calls.")
     _print_release(lake, graph, is_fitted=any(graph.steps[a.asset].models for a in computed))
     print(f"\nThe results are in {lake.catalog}")
     if any(REPORT.name in commit.tables for commit in commits):

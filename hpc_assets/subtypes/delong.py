@@ -1,17 +1,25 @@
 """DeLong's test of two sets of scores on the same slides, for each class and for the macro AUC.
 
 A patient's slides are one cluster (Obuchowski, Biometrics 1997). With one slide for each patient,
-that is the test of DeLong, DeLong and Clarke-Pearson (Biometrics 1988).
+that is the test of DeLong, DeLong and Clarke-Pearson (Biometrics 1988). Out-of-fold slides are
+compared within their fold, and the variance is raised, for the reasons that `accuracy` gives.
 """
 
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.subtypes.accuracy import LEAST_PATIENTS, Codes, Floats, comparable_classes
+from hpc_assets.subtypes.accuracy import (
+    LEAST_PATIENTS,
+    Codes,
+    Flags,
+    Floats,
+    comparable_classes,
+    is_paired,
+)
+from hpc_assets.survival.shared_training import VARIANCE_FACTOR
 
 _NORMAL = NormalDist()
 
@@ -32,9 +40,12 @@ class Comparison(NamedTuple):
     """Over those classes."""
 
 
-def compare_aucs(scores: Floats, other: Floats, labels: Codes, patients: Codes) -> Comparison:
+def compare_aucs(
+    scores: Floats, other: Floats, labels: Codes, patients: Codes, folds: Codes | None = None
+) -> Comparison:
+    strata = np.zeros_like(labels) if folds is None else folds
     patients = np.unique(patients, return_inverse=True)[1]
-    classes, total = comparable_classes(labels, patients), int(patients.max()) + 1
+    classes, total = comparable_classes(labels, patients, strata), int(patients.max()) + 1
     if not classes:
         raise NotEstimableError(
             f"DeLong's test needs {LEAST_PATIENTS} labelled patients in a class and as many in "
@@ -44,24 +55,32 @@ def compare_aucs(scores: Floats, other: Floats, labels: Codes, patients: Codes) 
     aucs, deviations = np.empty((2, len(classes))), np.empty((2, len(classes), total))
     for side, each in enumerate((scores, other)):
         for at, k in enumerate(classes):
-            aucs[side, at], deviations[side, at] = _deviations(each[:, k], labels == k, patients)
-    paired = deviations[0] - deviations[1]
+            aucs[side, at], deviations[side, at] = _deviations(
+                each[:, k], labels == k, patients, strata
+            )
+    paired = (deviations[0] - deviations[1]) * np.sqrt(1 if folds is None else VARIANCE_FACTOR)
     by_class = {k: _difference(aucs[:, at], paired[at]) for at, k in enumerate(classes)}
     # Averaging within a patient before squaring brings in the covariance between classes.
     return Comparison(by_class, _difference(aucs.mean(axis=1), paired.mean(axis=0)))
 
 
 def _deviations(
-    scores: Floats, is_positive: NDArray[np.bool_], patients: Codes
+    scores: Floats, is_positive: Flags, patients: Codes, folds: Codes
 ) -> tuple[float, Floats]:
     """The AUC, and a term for each patient. Their squares add up to its variance."""
-    wins = _share_below(scores[is_positive], scores[~is_positive])
-    losses = 1 - _share_below(scores[~is_positive], scores[is_positive])
-    auc, terms = float(wins.mean()), np.zeros(patients.max() + 1)
-    for placements, owners in ((wins, patients[is_positive]), (losses, patients[~is_positive])):
-        clusters = len(np.unique(owners))
-        scale = np.sqrt(clusters / (clusters - 1)) / len(placements)
-        terms += scale * np.bincount(owners, placements - auc, len(terms))
+    # Each slide's number of pairs, and the share of them that are ranked right.
+    pairs, placements = np.zeros((2, len(scores)))
+    paired = is_paired(is_positive, folds)
+    for fold in np.unique(folds[paired]):
+        own, rest = (folds == fold) & is_positive, (folds == fold) & ~is_positive
+        pairs[own], placements[own] = rest.sum(), _share_below(scores[own], scores[rest])
+        pairs[rest], placements[rest] = own.sum(), 1 - _share_below(scores[rest], scores[own])
+    auc = float(np.average(placements[is_positive], weights=pairs[is_positive]))
+    terms = np.zeros(patients.max() + 1)
+    for side in (paired & is_positive, paired & ~is_positive):
+        clusters = len(np.unique(patients[side]))
+        scale = np.sqrt(clusters / (clusters - 1)) * pairs[side] / pairs[side].sum()
+        terms += np.bincount(patients[side], scale * (placements[side] - auc), len(terms))
     return auc, terms
 
 

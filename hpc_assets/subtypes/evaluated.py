@@ -28,7 +28,10 @@ def with_score_lists(
 def variant_calls(
     calls: pl.DataFrame, scores: pl.DataFrame, classes: Sequence[str]
 ) -> pl.DataFrame:
-    """The evaluated slides under each variant. Any but the cohort's main one calls by majority."""
+    """The evaluated slides under each variant. Any but the cohort's main one calls by majority.
+
+    The column `majority` has the majority's call, also where a forest makes the `call`.
+    """
     key = ("cohort", "variant", "slide_id")
     place = pl.col("subtype").cast(pl.Enum(classes))
     ranked = scores.sort("score", "mean_probability", place, descending=[True, True, False])
@@ -62,6 +65,13 @@ def class_codes(names: pl.Series, classes: Sequence[str]) -> Codes:
 
 def patient_codes(slides: pl.DataFrame) -> Codes:
     return slides["patient_id"].rank("dense").to_numpy().astype(np.intp)
+
+
+def fold_codes(slides: pl.DataFrame) -> Codes | None:
+    """Numbers each slide's model, with 0 for the ensemble. None if no slide is out-of-fold."""
+    if "out_of_fold" not in slides["role"]:
+        return None
+    return slides["held_out_fold"].rank("dense").fill_null(0).to_numpy().astype(np.intp)
 
 
 def score_matrix(lists: pl.Series, classes: Sequence[str]) -> Floats:

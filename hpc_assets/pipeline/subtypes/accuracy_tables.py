@@ -21,10 +21,11 @@ _AUC_INTERVAL = (
     Column(
         "auc_low",
         "DOUBLE",
-        "Start of the 95% interval, by a bootstrap of patients. Null if a class has fewer than 5.",
+        "Start of the 95% interval, by a bootstrap of patients. It is widened out of fold. "
+        "Null if a class has fewer than 5 patients.",
         True,
     ),
-    Column("auc_high", "DOUBLE", "Its end.", True),
+    Column("auc_high", "DOUBLE", "End of that interval.", True),
 )
 _ACCURACY_INTERVAL = (replace(c.LOW, name="accuracy_low"), replace(c.HIGH, name="accuracy_high"))
 
@@ -36,7 +37,13 @@ SUBTYPE_EVALUATION = Table(
         Column("is_main", "BOOLEAN", "This variant makes the cohort's calls."),
         *_COUNTS,
         Column("n_classes", "INTEGER", "Classes that have an AUC: those with patients here."),
-        Column("macro_auc", "DOUBLE", "The mean of their one-vs-rest AUCs.", True),
+        Column(
+            "macro_auc",
+            "DOUBLE",
+            "The mean of the classes' one-vs-rest AUCs. Out-of-fold slides are compared only "
+            "with those of their own fold.",
+            True,
+        ),
         *_AUC_INTERVAL,
         Column("called_by", "VARCHAR", "`majority`, or `forest` if it made any of the calls."),
         Column(
@@ -48,7 +55,8 @@ SUBTYPE_EVALUATION = Table(
         Column(
             "average_accuracy",
             "DOUBLE",
-            "The mean, over those classes, of the share of slides that are called right.",
+            "The balanced accuracy, under the imCMS paper's name: the mean, over those classes, of "
+            "the share of slides that are called right.",
         ),
         *_ACCURACY_INTERVAL,
         Column(
@@ -61,7 +69,7 @@ SUBTYPE_EVALUATION = Table(
 )
 SUBTYPE_CLASS_EVALUATION = Table(
     "subtype_class_evaluation",
-    "The same for each class that has patients in the group.",
+    "The AUC, recall and balanced accuracy of each class that has patients in the group.",
     (
         *_GROUP,
         SUBTYPE,
@@ -69,14 +77,19 @@ SUBTYPE_CLASS_EVALUATION = Table(
         _COUNTS[1],
         Column("auc", "DOUBLE", "Of the class's score, against all other classes.", True),
         *_AUC_INTERVAL,
-        Column("accuracy", "DOUBLE", "Share of its slides that are called right.", True),
+        Column("accuracy", "DOUBLE", "The recall: the share of its slides called right.", True),
         *_ACCURACY_INTERVAL,
+        Column(
+            "balanced_accuracy",
+            "DOUBLE",
+            "Of the class against the rest: the mean of its recall and its specificity.",
+        ).later(),
     ),
     key=(*_KEY, "subtype"),
 )
 SUBTYPE_ROC = Table(
     "subtype_roc",
-    "The points of each class's ROC curve, which starts at (0, 0).",
+    "The points of each class's ROC curve, which starts at (0, 0). It pools the folds.",
     (
         *_GROUP,
         SUBTYPE,
@@ -112,6 +125,51 @@ SUBTYPE_COMPARISONS = Table(
         c.LOW,
         c.HIGH,
         Column("p", "DOUBLE", "Two-sided, with a patient's slides as one cluster.", True),
+        Column(
+            "balanced_accuracy",
+            "DOUBLE",
+            "Of the main variant's majority calls of these slides: over all their classes, or of "
+            "the one class against the rest.",
+        ).later(),
+        Column(
+            "other_balanced_accuracy", "DOUBLE", "Of the other variant's majority calls."
+        ).later(),
     ),
     key=(*_KEY, "other_variant", "subtype"),
+)
+SUBTYPE_FOREST_COMPARISON = Table(
+    "subtype_forest_comparison",
+    "A forest's calls against the majority's, on the labelled slides of all its cohort's patients "
+    "who are outside the calibration set.",
+    (
+        c.COHORT,
+        replace(SUBTYPE, description="The class; null for the mean over the classes.").or_null(),
+        *_COUNTS,
+        Column(
+            "majority_calls",
+            "INTEGER",
+            "Slides of any class that the majority calls this class.",
+            True,
+        ),
+        Column(
+            "forest_calls", "INTEGER", "Slides of any class that the forest calls this class.", True
+        ),
+        Column(
+            "majority_accuracy",
+            "DOUBLE",
+            "The majority's recall of the class, or its balanced accuracy.",
+        ),
+        Column(
+            "forest_accuracy",
+            "DOUBLE",
+            "The forest's recall of the class, or its balanced accuracy.",
+        ),
+        Column("difference", "DOUBLE", "Above 0, the forest is right more often."),
+        replace(
+            c.LOW, description="Start of the difference's 95% interval, by a bootstrap of patients."
+        ),
+        c.HIGH,
+        Column("p", "DOUBLE", "Two-sided, by swapping the two calls at random in each patient."),
+    ),
+    key=("cohort", "subtype"),
 )

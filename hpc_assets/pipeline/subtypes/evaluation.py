@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import polars as pl
 
 from hpc_assets.errors import Problem
@@ -11,22 +12,34 @@ from hpc_assets.pipeline.subtypes.accuracy_tables import (
     SUBTYPE_COMPARISONS,
     SUBTYPE_CONFUSION,
     SUBTYPE_EVALUATION,
+    SUBTYPE_FOREST_COMPARISON,
     SUBTYPE_ROC,
 )
 from hpc_assets.pipeline.subtypes.tables import (
     SUBTYPE_CALLS,
     SUBTYPE_CLASSES,
+    SUBTYPE_SLIDES,
     SUBTYPE_VARIANT_SCORES,
 )
 from hpc_assets.pipeline.subtypes.training_set import class_names
 from hpc_assets.progress import progress
-from hpc_assets.subtypes.accuracy import class_aucs, class_recalls, roc_curve
+from hpc_assets.subtypes.accuracy import (
+    LEAST_PATIENTS,
+    LEAST_RECALL,
+    balanced_accuracy,
+    class_aucs,
+    class_means,
+    class_recalls,
+    paired_p,
+    roc_curve,
+)
 from hpc_assets.subtypes.delong import compare_aucs
 from hpc_assets.subtypes.evaluated import (
     IS_CLASSIFIED,
     IS_IN_SAMPLE,
     class_codes,
     fairly_called,
+    fold_codes,
     patient_codes,
     patient_groups,
     score_matrix,
@@ -38,6 +51,9 @@ Key = tuple[str, str, str]
 """Cohort, variant and group of patients."""
 
 _CHECK = "subtypes_can_be_evaluated"
+_CALLED_CHECK = "every_class_is_called"
+_LEAST_EXPECTED = 10
+"""Calls of a class, for their absence to be telling without labels."""
 _ABSENT = (None, None, None)
 
 
@@ -45,16 +61,25 @@ _ABSENT = (None, None, None)
     group="subtypes",
     writes=(
         *(SUBTYPE_EVALUATION, SUBTYPE_CLASS_EVALUATION, SUBTYPE_ROC),
-        *(SUBTYPE_CONFUSION, SUBTYPE_COMPARISONS),
+        *(SUBTYPE_CONFUSION, SUBTYPE_COMPARISONS, SUBTYPE_FOREST_COMPARISON),
     ),
-    reads=(SUBTYPE_CLASSES, SUBTYPE_CALLS, SUBTYPE_VARIANT_SCORES),
-    settings=("seed", "survival.bootstrap_draws"),
-    checks={_CHECK: "Every labelled cohort has enough patients for an AUC and DeLong's test."},
+    reads=(SUBTYPE_CLASSES, SUBTYPE_CALLS, SUBTYPE_SLIDES, SUBTYPE_VARIANT_SCORES),
+    settings=("seed", "survival.bootstrap_draws", "subtyping.permutations"),
+    checks={
+        _CHECK: "Every labelled cohort has enough patients for an AUC and DeLong's test.",
+        _CALLED_CHECK: "No class is almost never called.",
+    },
+    version=2,
 )
 def subtype_evaluation(work: Work) -> None:
-    """AUC, ROC curves, confusion and average accuracy by group of patients, and DeLong's test."""
+    """AUC, ROC curves, confusion and balanced accuracy, by group of patients.
+
+    It also compares the ensembles by DeLong's test, and a forest's calls with the majority's.
+    """
     classes = class_names(work)
-    slides = variant_calls(work.read(SUBTYPE_CALLS), work.read(SUBTYPE_VARIANT_SCORES), classes)
+    folds = work.read(SUBTYPE_SLIDES).select("cohort", "slide_id", "held_out_fold")
+    calls = work.read(SUBTYPE_CALLS).join(folds, on=("cohort", "slide_id"), how="left")
+    slides = variant_calls(calls, work.read(SUBTYPE_VARIANT_SCORES), classes)
     labelled = slides.filter(IS_CLASSIFIED)
     groups = list(_groups(labelled))
     found = [
@@ -70,6 +95,13 @@ def subtype_evaluation(work: Work) -> None:
     work.write(
         SUBTYPE_COMPARISONS, SUBTYPE_COMPARISONS.from_rows(_compare(work, labelled, classes))
     )
+    forests = labelled.filter(pl.col("role") != "calibration", called_by="forest")
+    parts = (
+        _forest_against_majority(work, rows, classes) for rows in forests.partition_by("cohort")
+    )
+    work.write_parts(SUBTYPE_FOREST_COMPARISON, parts)
+    for rows in slides.filter("is_main", ~IS_IN_SAMPLE).partition_by("cohort"):
+        work.report(_CALLED_CHECK, *_rarely_called(rows, work.read(SUBTYPE_CLASSES)))
 
 
 def _groups(slides: pl.DataFrame) -> Iterator[tuple[Key, pl.DataFrame]]:
@@ -87,16 +119,20 @@ def _evaluate(
 ) -> tuple[Row, list[Row]]:
     bootstrap = (work.study.seed, work.study.survival.bootstrap_draws)
     scores, labels = score_matrix(slides["scores"], classes), class_codes(slides["label"], classes)
-    aucs = class_aucs(scores, labels, patient_codes(slides), *bootstrap)
+    aucs = class_aucs(scores, labels, patient_codes(slides), *bootstrap, fold_codes(slides))
     called = fairly_called(key[2], slides)
     calls, truth = (class_codes(called[name], classes) for name in ("call", "label"))
-    recalls = class_recalls(calls, truth, patient_codes(called), *bootstrap)
+    recalls = class_recalls(
+        calls, truth, patient_codes(called), *bootstrap, "out_of_fold" in called["role"]
+    )
     if aucs.mean is None and slides["is_main"][0]:
-        message = (
-            f"No AUC for the `{key[2]}` patients: all {_counts(slides)[1]} with a label are "
-            f"'{slides['label'][0]}'. Add labelled patients of another class."
+        cause = (
+            f"all {_counts(slides)[1]} with a label are '{slides['label'][0]}'. Add labelled "
+            "patients of another class"
+            if slides["label"].n_unique() == 1
+            else "no fold has two classes. Add labelled patients, or hold out single patients"
         )
-        work.report(_CHECK, Problem(key[0], message))
+        work.report(_CHECK, Problem(key[0], f"No AUC for the `{key[2]}` patients: {cause}."))
     whole = (
         *(*key, slides["is_main"][0], *_counts(slides), len(aucs.classes), *(aucs.mean or _ABSENT)),
         "forest" if "forest" in called["called_by"] else "majority",
@@ -104,10 +140,99 @@ def _evaluate(
         called.select(IS_IN_SAMPLE.any()).item(),
     )
     return whole, [
-        (*key, name, *_counts(own), *aucs.classes.get(k, _ABSENT), *recalls.classes.get(k, _ABSENT))
+        (
+            *(*key, name, *_counts(own)),
+            *(*aucs.classes.get(k, _ABSENT), *recalls.classes.get(k, _ABSENT)),
+            _balanced(called, "call", name),
+        )
         for k, name in enumerate(classes)
         if (own := slides.filter(label=name)).height
     ]
+
+
+def _balanced(slides: pl.DataFrame, column: str, subtype: str | None) -> float | None:
+    """The balanced accuracy of a column of calls: of one class against the rest, or of them all."""
+    calls, labels = slides[column], slides["label"]
+    if subtype is not None:
+        calls, labels = calls == subtype, labels == subtype
+    return balanced_accuracy(calls.to_numpy(), labels.to_numpy()) if labels.n_unique() > 1 else None
+
+
+def _rarely_called(slides: pl.DataFrame, classes: pl.DataFrame) -> Iterator[Problem]:
+    """An AUC only ranks slides, so it can be high for a class that hardly ever wins a call."""
+    for name, share in classes.select(
+        "subtype", pl.col("n_patients") / pl.sum("n_patients")
+    ).rows():
+        if cause := _low_recall(slides, name) or _few_calls(slides, name, share):
+            step = (
+                "raise subtyping.steps, or add patients of the class"
+                if "out_of_fold" in slides["role"]
+                else "raise subtyping.calibration_share"
+                if "forest" in slides["called_by"]
+                else "give the cohort labels and `subtyping: {call: forest}`"
+            )
+            message = (
+                f"This class is almost never called: {cause}. An AUC does not show that. Use its "
+                f"score in place of the call, or {step}."
+            )
+            yield Problem(f"{slides['cohort'][0]}, {name}", message)
+
+
+def _low_recall(slides: pl.DataFrame, name: str) -> str | None:
+    for group, own in patient_groups(slides.filter(IS_CLASSIFIED, label=name)):
+        right = (own["call"] == name).sum()
+        if _counts(own)[1] >= LEAST_PATIENTS and right < LEAST_RECALL * own.height:
+            return (
+                f"in `{group}` patients, it is the call of {right:,} of its {own.height:,} slides"
+            )
+    return None
+
+
+def _few_calls(slides: pl.DataFrame, name: str, share: float) -> str | None:
+    """Labels know better, since a class may really be rare in a cohort."""
+    if slides.filter(IS_CLASSIFIED).height * 2 >= slides.height:
+        return None
+    called = (slides["call"] == name).sum()
+    if (
+        share * _counts(slides)[1] < _LEAST_EXPECTED
+        or called >= LEAST_RECALL * share * slides.height
+    ):
+        return None
+    return (
+        f"it is the call of {called:,} of {slides.height:,} slides, though it has {share:.0%} of "
+        "the training patients. Unless it is that rare here, the model misses it"
+    )
+
+
+def _forest_against_majority(
+    work: Work, slides: pl.DataFrame, classes: Sequence[str]
+) -> pl.DataFrame:
+    study = work.study
+    labels, patients = class_codes(slides["label"], classes), patient_codes(slides)
+    forest, majority = (class_codes(slides[name], classes) for name in ("call", "majority"))
+    gains = (forest == labels).astype(float) - (majority == labels)
+    found = class_means(gains, labels, patients, study.seed, study.survival.bootstrap_draws)
+    rows = []
+    for k, gain in (*found.classes.items(), (None, found.mean)):
+        assert gain
+        own = np.full(len(labels), True) if k is None else labels == k
+        row = {
+            "cohort": slides["cohort"][0],
+            "subtype": None if k is None else classes[k],
+            "n_slides": int(own.sum()),
+            "n_patients": len(np.unique(patients[own])),
+            "difference": gain.value,
+            "low": gain.low,
+            "high": gain.high,
+            "p": paired_p(
+                gains[own], labels[own], patients[own], study.seed, study.subtyping.permutations
+            ),
+        }
+        for name, calls in (("majority", majority), ("forest", forest)):
+            row[f"{name}_calls"] = None if k is None else int((calls == k).sum())
+            row[f"{name}_accuracy"] = balanced_accuracy(calls[own], labels[own])
+        rows.append(row)
+    return pl.DataFrame(rows)
 
 
 def _roc_points(key: Key, slides: pl.DataFrame, classes: Sequence[str]) -> Iterator[Row]:
@@ -126,7 +251,9 @@ def _confusion(slides: pl.DataFrame) -> Iterator[Row]:
 
 
 def _compare(work: Work, labelled: pl.DataFrame, classes: Sequence[str]) -> list[Row]:
-    mains = labelled.filter(is_main=True).select("cohort", "slide_id", main_scores="scores")
+    mains = labelled.filter(is_main=True).select(
+        "cohort", "slide_id", main_scores="scores", main_call="majority"
+    )
     pairs = labelled.filter(is_main=False).join(
         mains, on=("cohort", "slide_id"), maintain_order="left"
     )
@@ -138,8 +265,11 @@ def _compare(work: Work, labelled: pl.DataFrame, classes: Sequence[str]) -> list
                 score_matrix(slides["scores"], classes),
                 class_codes(slides["label"], classes),
                 patient_codes(slides),
+                fold_codes(slides),
             )
             key, counts = (cohort, slides["main"][0], group, other), _counts(slides)
-            rows.append((*key, None, *counts, len(found.classes), *found.macro))
-            rows += [(*key, classes[k], *counts, 1, *each) for k, each in found.classes.items()]
+            by_class = ((classes[k], 1, each) for k, each in found.classes.items())
+            for name, n_classes, each in ((None, len(found.classes), found.macro), *by_class):
+                accuracies = (_balanced(slides, calls, name) for calls in ("main_call", "majority"))
+                rows.append((*key, name, *counts, n_classes, *each, *accuracies))
     return rows

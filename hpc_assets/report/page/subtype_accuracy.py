@@ -8,7 +8,7 @@ from hpc_assets.report.figures.subtypes.accuracy_names import GROUPS, by_group
 from hpc_assets.report.figures.subtypes.layout import CLUSTERED_BELOW
 from hpc_assets.report.page.frames import Row, by_cohort
 from hpc_assets.report.results import Results
-from hpc_assets.subtypes.accuracy import LEAST_PATIENTS
+from hpc_assets.subtypes.accuracy import LEAST_PATIENTS, LEAST_RECALL
 
 
 def subtype_accuracy(results: Results) -> dict[str, Any]:
@@ -16,17 +16,20 @@ def subtype_accuracy(results: Results) -> dict[str, Any]:
     if calls.is_empty():
         return {}
     called = by_cohort(study, calls.select("cohort").unique())["cohort"]
-    evaluation = results.read("subtype_evaluation")
+    classes = results.read("subtype_class_evaluation")
+    evaluation = _with_rarely_called(results.read("subtype_evaluation"), classes)
     similarity = results.read("subtype_similarity").filter(pl.col("rna_call").is_null())
     comparisons = by_group(results, results.read("subtype_comparisons"), "other_variant", "subtype")
     shared = calls.filter(role="shared").group_by("cohort").agg(n=pl.col("patient_id").n_unique())
     return {
         "groups": GROUPS,
         "least_patients": LEAST_PATIENTS,
+        "least_recall": LEAST_RECALL,
         "clustered_below": CLUSTERED_BELOW,
         "evaluation": by_group(results, evaluation, ~pl.col("is_main"), "variant").to_dicts(),
-        "classes": by_group(
-            results, results.read("subtype_class_evaluation"), "variant", "subtype"
+        "classes": by_group(results, classes, "variant", "subtype").to_dicts(),
+        "forests": by_cohort(
+            study, results.read("subtype_forest_comparison"), "subtype"
         ).to_dicts(),
         "comparisons": comparisons.to_dicts(),
         "shared": by_cohort(study, shared).to_dicts(),
@@ -37,6 +40,13 @@ def subtype_accuracy(results: Results) -> dict[str, Any]:
         "similarity": by_cohort(study, similarity, "section", "null_model").to_dicts(),
         "without_rna": [cohort for cohort in called if cohort not in similarity["cohort"]],
     }
+
+
+def _with_rarely_called(evaluation: pl.DataFrame, classes: pl.DataFrame) -> pl.DataFrame:
+    key = ("cohort", "variant", "patient_group")
+    is_rare = (pl.col("accuracy") < LEAST_RECALL) & (pl.col("n_patients") >= LEAST_PATIENTS)
+    rare = classes.group_by(key).agg(rarely_called=pl.col("subtype").filter(is_rare).sort())
+    return evaluation.join(rare, on=key, how="left")
 
 
 def _layout(results: Results) -> list[Row]:

@@ -12,6 +12,7 @@ from hpc_assets.report.page.formats import listed
 from hpc_assets.report.page.frames import Row, cohort_names, rows_by
 from hpc_assets.report.results import Results
 from hpc_assets.subtypes.groupings import GROUPINGS
+from hpc_assets.subtypes.patterns import LEAST_TILES
 
 _MOST_TRAIT_ROWS = 200
 _TOP_HPCS = 4
@@ -37,7 +38,7 @@ def subtype_association(results: Results) -> dict[str, Any]:
         return {name: rows for name, rows in parts.items() if len(rows)}
 
     traits, makeup = by_cohort("subtype_traits"), by_cohort("subtype_hpcs")
-    curves = by_cohort("subtype_kaplan_meier")
+    curves, patterns = by_cohort("subtype_kaplan_meier"), by_cohort("subtype_patterns")
     return {
         "traits": {name: _traits(rows) for name, rows in traits.items()},
         "no_traits": _absence(results, [name for name in cohorts if name not in traits], "traits"),
@@ -49,6 +50,8 @@ def subtype_association(results: Results) -> dict[str, Any]:
         "groupings": GROUPINGS,
         "makeup": {name: _top_hpcs(rows) for name, rows in makeup.items()},
         "no_makeup": [name for name in cohorts if name not in makeup],
+        "patterns": [row for rows in patterns.values() for row in rows.to_dicts()],
+        "least_tiles": LEAST_TILES,
         "least_share": _LEAST_SHARE,
         "fewest_tiles": FEWEST_TILES,
     }

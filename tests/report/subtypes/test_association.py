@@ -54,7 +54,7 @@ def texts(drawing):
 def page(tables, **settings):
     results = results_of(tables, **settings)
     values = {"study": results.study, "cards": {0: None, 1: None}, "figures": defaultdict(list)}
-    values["labels"] = {}
+    values |= {"labels": {}, "marks": {}, "marks_in_use": lambda _: {}}
     return "".join(
         _environment()
         .get_template(name)

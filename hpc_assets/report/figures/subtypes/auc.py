@@ -1,4 +1,4 @@
-"""Macro AUCs and average accuracies, and DeLong's tests between the ensembles."""
+"""Macro AUCs and balanced accuracies, and DeLong's tests between the ensembles."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ def auc_drawings(results: Results) -> Iterator[Drawing]:
             title="How well the slides give the subtype",
             subtitle="Slides with a label, by cohort and group of patients",
             caption="The macro AUC is the mean one-vs-rest AUC of the classes that have patients "
-            "in the group; 0.5 is chance. The average accuracy is the mean share of each class's "
-            "slides that are called right. The 95% intervals resample patients. They need "
+            "in the group; 0.5 is chance. The balanced accuracy is the mean share of each class's "
+            "slides that are called right, and its chance is one over the number of classes. "
+            "Out-of-fold slides are compared within their fold. The 95% intervals resample "
+            "patients, and are widened out of fold. They need "
             f"{LEAST_PATIENTS} in every class, and are rather narrow below ten. {GROUP_NOTE} Blue "
             "marks the ensemble that makes the cohort's calls. A forest's accuracy in All leaves "
             "out its calibration patients.",
@@ -52,7 +54,7 @@ def draw_aucs(table: pl.DataFrame, *, heading: Heading) -> Figure:
             labels = (GROUPS[r["patient_group"]] if r["is_main"] else "", r["variant"])
             style = dot(BLUE) if r["is_main"] else dot(GREY, "D", size=5)
             rows.append(Row(labels, numbers, *auc, style, is_muted=not r["is_main"]))
-    header = Row(("Group", "Ensemble"), ("Patients", "Classes", "Macro AUC", "Avg. accuracy"))
+    header = Row(("Group", "Ensemble"), ("Patients", "Classes", "Macro AUC", "Balanced acc."))
     forest(sheet, header, rows, axis="Macro AUC", null=0.5)
     return sheet.finish()
 
@@ -68,7 +70,8 @@ def comparison_drawings(results: Results) -> Iterator[Drawing]:
             subtitle="DeLong's test of the macro AUC, on the slides that both scored",
             caption="The macro AUC of the ensemble that makes the calls, less the other's, with a "
             "95% interval. A patient's slides count as one cluster. The test is of these two "
-            "trained ensembles: it does not cover what another seed would give.",
+            "trained ensembles: it does not cover what another seed would give. The balanced "
+            "accuracies are of the two ensembles' majority calls.",
         )
 
 
@@ -78,10 +81,15 @@ def draw_comparisons(macros: pl.DataFrame, *, heading: Heading) -> Figure:
         rows.append(Row((part["cohort"][0],), is_heading=True))
         for r in part.iter_rows(named=True):
             difference = (r["difference"], r["low"], r["high"])
-            counts = (count(r["n_patients"]), count(r["n_classes"]))
-            numbers = (*counts, with_interval(*difference), p_value(r["p"]))
+            accuracies = f"{number(r['balanced_accuracy'])}, {number(r['other_balanced_accuracy'])}"
+            numbers = (
+                count(r["n_patients"]),
+                with_interval(*difference),
+                p_value(r["p"]),
+                accuracies,
+            )
             labels = (GROUPS[r["patient_group"]], f"{r['variant']} less {r['other_variant']}")
             rows.append(Row(labels, numbers, *difference, dot(BLUE)))
-    header = Row(("Group", "Ensembles"), ("Patients", "Classes", "Difference (95% CI)", "p"))
+    header = Row(("Group", "Ensembles"), ("Patients", "Difference (95% CI)", "p", "Balanced acc."))
     forest(sheet, header, rows, axis="Difference in macro AUC", null=0)
     return sheet.finish()

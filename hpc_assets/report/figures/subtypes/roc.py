@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from hpc_assets.report.figures.colours import subtype_colours
+from hpc_assets.report.figures.colours import MUTED, subtype_colours
 from hpc_assets.report.figures.fonts import SMALL, width_of
 from hpc_assets.report.figures.listing import by_cohort, drawing
-from hpc_assets.report.figures.numbers import with_interval
+from hpc_assets.report.figures.numbers import number, with_interval
 from hpc_assets.report.figures.sheet import LEFT, RIGHT, Heading, Sheet, dashed
 from hpc_assets.report.figures.subtypes.accuracy_names import (
     GROUPS,
@@ -25,7 +25,7 @@ from hpc_assets.report.results import Drawing, Results
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_LINE = 0.18
+_LINE, _ENTRY = 0.16, 0.37
 
 
 def roc_drawings(results: Results) -> Iterator[Drawing]:
@@ -39,8 +39,10 @@ def roc_drawings(results: Results) -> Iterator[Drawing]:
             title=f"ROC curves in {cohort}",
             subtitle=f"Each class against the rest, by {rows['variant'][0]}",
             caption="A slide's score for a class is the share of its tiles in that class. Below "
-            "each panel are the AUCs, with 95% intervals. The numbers after the names are "
-            "patients, and a class without any in a group has no curve there.",
+            "each panel are the AUCs with 95% intervals, the balanced accuracy of the calls for "
+            "the class against the rest, and its recall. The numbers after the names are "
+            "patients, and a class without any in a group has no curve there. An out-of-fold curve "
+            "pools the folds, but its AUC compares slides within them, so the area may differ.",
         )
 
 
@@ -61,7 +63,7 @@ def draw_roc(
         left, _, width, _ = sheet.box_of(axes)
         ordered = part.sort(pl.col("subtype").cast(pl.Enum(classes)))
         for at, r in enumerate(ordered.iter_rows(named=True)):
-            name, y = r["subtype"], sheet.y + 0.08 + at * _LINE
+            name, y = r["subtype"], sheet.y + 0.08 + at * _ENTRY
             curve = curves.filter(patient_group=r["patient_group"], subtype=name)
             rates = curve.sort("threshold", descending=True).select("^.*_rate$").to_numpy()
             axes.plot(*np.vstack([(0, 0), rates]).T, color=colours[name])
@@ -70,5 +72,9 @@ def draw_roc(
             sheet.box(left - 0.6, y - 0.05, 0.1, 0.1, colours[name])
             sheet.text(left - 0.45, y, f"{name} ({r['n_patients']:,})", size=SMALL, room=room)
             sheet.text(left + width, y, area, size=SMALL, ha="right")
-    sheet.y += max(map(len, groups)) * _LINE
+            calls = (
+                f"Balanced acc. {number(r['balanced_accuracy'])}, recall {number(r['accuracy'])}"
+            )
+            sheet.text(left + width, y + _LINE, calls, size=SMALL, ha="right", colour=MUTED)
+    sheet.y += max(map(len, groups)) * _ENTRY
     return sheet.finish()

@@ -222,8 +222,9 @@ def _forest_against_majority(
             "n_slides": int(own.sum()),
             "n_patients": len(np.unique(patients[own])),
             "difference": gain.value,
-            "low": gain.low,
-            "high": gain.high,
+            # Without a slide on which the two differ, a bootstrap would claim certainty.
+            "low": gain.low if gains[own].any() else None,
+            "high": gain.high if gains[own].any() else None,
             "p": paired_p(
                 gains[own], labels[own], patients[own], study.seed, study.subtyping.permutations
             ),

@@ -102,6 +102,7 @@ def test_the_forest_meets_the_majority_on_the_patients_that_it_did_not_see(given
     )
     assert (first["forest_accuracy"], first["majority_calls"]) == (1, majority.count("CMS1"))
     assert first["low"] > 0
+    assert tables["subtype_forest_comparison"].filter(difference=0)["low"].to_list() == [None] * 3
     assert "The forest against the majority" in test_accuracy.page(tables)
 
 

@@ -42,7 +42,8 @@ def roc_drawings(results: Results) -> Iterator[Drawing]:
             "each panel are the AUCs with 95% intervals, the balanced accuracy of the calls for "
             "the class against the rest, and its recall. The numbers after the names are "
             "patients, and a class without any in a group has no curve there. An out-of-fold curve "
-            "pools the folds, but its AUC compares slides within them, so the area may differ.",
+            "pools the folds, but its AUC compares slides within them, so the area may differ. "
+            "A forest's calls of the calibration patients are in-sample, and so optimistic.",
         )
 
 

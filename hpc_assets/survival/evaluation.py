@@ -91,6 +91,7 @@ def c_difference_to_site(
     The site's C is cross-validated by leaving out each pair. Two patients of different sites are
     ranked by the observed over expected events of the other patients of their sites. Two patients
     of one site are tied, since leaving each out would rank the one who lived longer as the riskier.
+    The site's C is at least 0.5, so that its bad luck cannot flatter the score.
     """
     model = _Pairs(time, event, score, strata)
     times, events = as_outcomes(time, event, model.patients)
@@ -101,7 +102,7 @@ def c_difference_to_site(
 
     def site_concordance(copies: NDArray[np.intp]) -> float | None:
         (halves, pairs), (halves_within, pairs_within) = every.count(copies), within.count(copies)
-        return (halves - halves_within + pairs_within) / (2 * pairs) if pairs else None
+        return max((halves - halves_within + pairs_within) / (2 * pairs), 0.5) if pairs else None
 
     return _paired_difference(model, site_concordance, seed, draws)
 

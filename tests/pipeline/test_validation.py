@@ -230,12 +230,7 @@ def test_the_query_and_the_report_give_the_added_value_together(run):
             row.hr_per_sd == run.row("score_tests", row.kind, adjustment="clinical")["hazard_ratio"]
         )
         (cells,) = (r for r in shown.rows("survival") if r[:2] == [row.cohort, row.kind])
-        assert cells[4:7] == [
-            f"{c_of['clinical']:.3f}",
-            f"{c_of['combined']:.3f}",
-            f"{row.gain:+.3f}",
-        ]
-        assert (cells[8], cells[10]) == (f"{row.hr_per_sd:.2f}", f"{row.chi2:.1f}")
+        assert cells[4::2] == [f"{row.gain:+.3f}", f"{row.hr_per_sd:.2f}", f"{row.chi2:.1f}"]
     assert "The validation in away pools 2 arms" in shown.text("survival")
     assert "60 scored patients with follow-up" in shown.text("survival")
 

@@ -78,7 +78,7 @@ def test_an_auc_within_arms_ignores_a_shift_between_them():
 
 def test_the_site_yardstick_leaves_out_each_pair_and_ties_those_of_one_site(d):
     time, event, score = (each.to_numpy() for each in d.head(60)["time", "event", "score"])
-    site, right = SITE[:60] % 3, []
+    site, right = d["stage"].head(60).to_numpy(), []
     expected = [sum(1 / (time >= t).sum() for t in time[event] if t <= own) for own in time]
 
     def risk(patient):
@@ -92,6 +92,7 @@ def test_the_site_yardstick_leaves_out_each_pair_and_ties_those_of_one_site(d):
     difference, low, high = c_difference_to_site(time, event, score, site, seed=0, draws=50)
     assert difference == pytest.approx(harrell_c(time, event, score) - np.mean(right))
     assert low < difference < high
+    assert np.mean(right) > 0.5
 
 
 @pytest.mark.parametrize("effect", [0, 0.8])
@@ -102,4 +103,5 @@ def test_the_yardstick_is_close_to_the_c_index_of_the_true_site_effects(effect):
         truth = effect * random.normal(size=8)[site]
         time, event = random.exponential(np.exp(-truth)), random.random(200) < 0.7
         gaps.append(c_difference_to_site(time, event, truth, site, seed=0, draws=1)[0])
-    assert abs(np.mean(gaps)) < 0.015
+    assert abs(np.mean(gaps)) < 0.02
+    assert effect or max(gaps) == 0

@@ -94,7 +94,7 @@ C_DIFFERENCES = Table(
             "is_yardstick",
             "BOOLEAN",
             "No fitted `site` model scores these patients, so the site's C-index was "
-            "cross-validated among them, by leaving out each pair.",
+            "cross-validated among them, by leaving out each pair. It is at least 0.5.",
         ).later(),
     ),
     key=(*GROUP_KEY, "baseline"),
@@ -234,7 +234,8 @@ def _difference_row(
 def _check_against_site(work: Work, group: Scored, scores: _Row, lead: _Row) -> None:
     """A model that has learnt only the site leads it half of the time, so a lead needs evidence."""
     ranks_within_sites = (scores.get("c_within_site_low") or 0) > 0.5
-    if group.n_sites < 2 or (lead["difference"] > 0 and (lead["low"] > 0 or ranks_within_sites)):
+    leads_clearly = lead["low"] > 0 and (scores["c_low"] or 0) > 0.5
+    if group.n_sites < 2 or (lead["difference"] > 0 and (leads_clearly or ranks_within_sites)):
         return
     site_c = lead["baseline_c_index"]
     message = (

@@ -94,8 +94,6 @@ def _added_value(tests: pl.DataFrame, differences: pl.DataFrame) -> list[Row]:
         "kind",
         "n_patients",
         "n_events",
-        clinical_c="baseline_c_index",
-        combined_c=pl.col("baseline_c_index") + pl.col("difference"),
         gain="difference",
         gain_low="low",
         gain_high="high",

@@ -8,15 +8,16 @@ import pandas as pd
 import polars as pl
 import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
-from lifelines.statistics import logrank_test
 from scipy.stats import chi2, false_discovery_control
+from sksurv.compare import compare_survival
 from sksurv.linear_model import CoxPHSurvivalAnalysis
-from sksurv.metrics import concordance_index_censored, cumulative_dynamic_auc
+from sksurv.metrics import concordance_index_censored
 from sksurv.util import Surv
 
 from hpc_assets.cli.check import check_inputs
 from hpc_assets.errors import StudyError
 from hpc_assets.pipeline.models import cox
+from hpc_assets.survival.horizons import time_auc
 
 TIGHT = {"precision": 1e-10, "r_precision": 1e-14}
 CASES = [("hospital", "hpc"), ("trial", "hpc"), ("hospital", "clinical")]
@@ -28,6 +29,14 @@ def rows(study, table, cohort, model):
 
 def outcomes(frame):
     return Surv.from_arrays(frame.event, frame.time_days)
+
+
+def c_within_arms(patients, score):
+    counts = sum(
+        np.array(concordance_index_censored(arm.event, arm.time_days, score[arm.index])[1:4])
+        for _, arm in patients.reset_index(drop=True).groupby("arm")
+    )
+    return (counts[0] + counts[2] / 2) / counts.sum()
 
 
 def ridge(x, patients, alpha):
@@ -100,14 +109,10 @@ def test_the_clinical_baseline_and_its_difference(finished_study):
         for model in ("hpc", "clinical")
     }
     np.testing.assert_allclose(scores["clinical"], fit.predict(scaled(x[~train])), atol=1e-6)
-    hpc, clinical = (
-        concordance_index_censored(trial.event, trial.time_days, s)[0] for s in scores.values()
-    )
-    (difference,) = rows(finished_study, "c_differences", "trial", "hpc").itertuples()
-    assert (difference.baseline, difference.difference) == (
-        "clinical",
-        pytest.approx(hpc - clinical),
-    )
+    hpc, clinical = (c_within_arms(trial, score) for score in scores.values())
+    found = rows(finished_study, "c_differences", "trial", "hpc").set_index("baseline")
+    assert found.difference["clinical"] == pytest.approx(hpc - clinical)
+    assert found.is_yardstick.to_dict() == {"clinical": False, "site": True}
 
 
 @pytest.mark.parametrize(("cohort", "model"), CASES)
@@ -118,14 +123,17 @@ def test_curves_and_log_rank(finished_study, cohort, model):
         fitted = KaplanMeierFitter().fit(groups[name].time_days, groups[name].event)
         np.testing.assert_allclose(curve.survival, fitted.predict(curve.time_days), atol=1e-12)
         assert curve.n_at_risk.iloc[0] == len(groups[name])
-    high, low = groups["high"], groups["low"]
-    expected = logrank_test(high.time_days, low.time_days, high.event, low.event)
+    surplus = variance = 0
+    for _, arm in scores.groupby("arm_stratum", dropna=False):
+        *_, counts, covariance = compare_survival(outcomes(arm), arm.risk_group, return_stats=True)
+        surplus, variance = surplus + counts.statistic["high"], variance + covariance[0, 0]
+    statistic = surplus**2 / variance
     (found,) = rows(finished_study, "log_rank", cohort, model).itertuples()
-    assert found.p == pytest.approx(expected.p_value)
+    assert found.p == pytest.approx(chi2.sf(statistic, 1))
     if cohort == "trial":
         assert np.isnan(found.corrected_p)
     else:
-        assert found.corrected_p == pytest.approx(chi2.sf(expected.test_statistic / 2, 1))
+        assert found.corrected_p == pytest.approx(chi2.sf(statistic / 2, 1))
         spans = np.log([found.corrected_high / found.corrected_low, found.high / found.low])
         assert spans[0] == pytest.approx(2**0.5 * spans[1])
 
@@ -146,12 +154,14 @@ def test_a_further_covariate_joins_the_baseline_and_the_cox_table_without_a_refi
     )
 
     patients = study.frame(
-        "SELECT risk_group = 'high' AS risk_group, age, number AS tsr, time_days, event "
+        "SELECT risk_group = 'high' AS risk_group, age, number AS tsr, arm, time_days, event "
         "FROM validation_scores JOIN patients USING (cohort, patient_id) "
         "JOIN covariates USING (cohort, patient_id) "
         "WHERE cohort = 'trial' AND model = 'hpc' AND covariate = 'tsr'"
     )
-    expected = CoxPHFitter().fit(patients, "time_days", "event", fit_options=TIGHT).summary
+    expected = (
+        CoxPHFitter().fit(patients, "time_days", "event", strata="arm", fit_options=TIGHT).summary
+    )
     found = rows(study, "hazard_ratios", "trial", "hpc").set_index("covariate").loc[expected.index]
     columns = ["exp(coef)", "exp(coef) lower 95%", "exp(coef) upper 95%", "p"]
     np.testing.assert_allclose(found[["hazard_ratio", "low", "high", "p"]], expected[columns], 1e-4)
@@ -164,14 +174,18 @@ def test_a_patient_without_a_covariate_gets_no_clinical_score_and_is_reported(st
     models = study.sql("SELECT model FROM final.risk_scores WHERE patient_id = 'SYN-T002'")
     assert models == [("hpc",), ("hpc:treated",)]
     assert "1 of 24 patients" in study.problems("patients_have_covariates")["trial"]
-    assert rows(study, "c_differences", "trial", "hpc").n_patients.item() == 23
+    assert (
+        rows(study, "c_differences", "trial", "hpc")
+        .query("baseline == 'clinical'")
+        .n_patients.item()
+        == 23
+    )
 
 
 def test_auc_and_predicted_risk_on_the_external_cohort(finished_study):
     scores = rows(finished_study, "validation_scores", "trial", "hpc")
-    (auc,), _ = cumulative_dynamic_auc(
-        outcomes(scores), outcomes(scores), scores.log_hazard, [3 * 365.25]
-    )
+    follow_up = (scores.time_days, scores.event, scores.log_hazard, 3 * 365.25)
+    auc, *_ = time_auc(*follow_up, seed=0, draws=5, strata=scores.arm_stratum)
     found = rows(finished_study, "time_auc", "trial", "hpc").set_index("horizon_years")
     assert found.auc[3] == pytest.approx(auc)
 

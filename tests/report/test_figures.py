@@ -19,6 +19,7 @@ from hpc_assets.pipeline.steps import STEPS
 from hpc_assets.report.figures.colours import hpc_colour, super_cluster_name
 from hpc_assets.report.figures.fonts import legible, shortened, width_of
 from hpc_assets.report.figures.index import all_drawings, key_drawings
+from hpc_assets.report.figures.listing import ADJUSTMENTS
 from hpc_assets.report.figures.saving import as_png_and_svg, house_style
 from hpc_assets.report.results import Results
 from hpc_assets.study.model import Study
@@ -144,6 +145,10 @@ def survival_tables(hpcs, cohorts, models, name):
         "kaplan_meier": grid(**scored).join(steps, how="cross"),
         "log_rank": grid(**scored, p=[0.03]),
         "hazard_ratios": grid(**scored).join(terms, how="cross"),
+        "score_tests": interval(
+            fill(grid(**scored, adjustment=ADJUSTMENTS, **counts), hazard_ratio=(0.5, 3), p=(0, 1)),
+            "hazard_ratio",
+        ),
         "proportional_hazards": fill(
             grid(**scored, covariate=[None, "age"], n_patients=[100], n_events=[40]), p=(0, 1)
         ),
@@ -241,7 +246,7 @@ def usual():
 
 def test_no_text_overlaps_or_is_clipped_at_47_hpcs_with_odd_names(usual):
     drawings = every_drawing(results_of(usual, synthetic=True))
-    assert len({drawing.name for drawing in drawings}) == len(drawings) == 25
+    assert len({drawing.name for drawing in drawings}) == len(drawings) == 26
     for drawing in drawings:
         texts = assert_tidy(drawing)
         assert "synthetic data" in texts
@@ -276,7 +281,7 @@ def test_labels_stay_apart_at_100_hpcs():
 
 def test_every_figure_is_drawn_with_one_of_everything():
     drawings = every_drawing(results_of(whole_study(1, "x", ["f"], 1, [1.0])))
-    assert len(drawings) == 25
+    assert len(drawings) == 26
     for drawing in drawings:
         with house_style():
             figure = drawing.draw()
@@ -340,7 +345,9 @@ def test_numbers_at_risk_equal_a_count_and_lie_under_the_ticks(groups):
 
 
 def test_reference_rows_count_the_rest_and_the_risk_group_is_first():
-    _, texts = laid_out(only("hazard_ratios", survival_tables(2, ["a"], ["hpc"], "x")))
+    tables = survival_tables(2, ["a"], ["hpc"], "x")
+    del tables["score_tests"]
+    _, texts = laid_out(only("hazard_ratios", tables))
     assert line_of(texts, "Risk group")[:5] == ["Risk group", "low", "55", "12", "reference"]
     assert line_of(texts, "high") == ["high", "45", "28", "2.50 (1.30 to 4.80)", "< 0.001"]
     assert line_of(texts, "tsr")[:4] == ["tsr", "none", "60", "30"]

@@ -95,13 +95,21 @@ def test_the_site_yardstick_leaves_out_each_pair_and_ties_those_of_one_site(d):
     assert np.mean(right) > 0.5
 
 
-@pytest.mark.parametrize("effect", [0, 0.8])
-def test_the_yardstick_is_close_to_the_c_index_of_the_true_site_effects(effect):
-    """Without an effect that is 0.5, which an estimate from the same patients would overstate."""
-    random, site, gaps = np.random.default_rng(0), np.arange(200) % 8, []
+def yardstick_errors(effect):
+    """In 60 studies, the yardstick less the C-index of the sites' true effects."""
+    random, site = np.random.default_rng(0), np.arange(200) % 8
     for _ in range(60):
         truth = effect * random.normal(size=8)[site]
         time, event = random.exponential(np.exp(-truth)), random.random(200) < 0.7
-        gaps.append(c_difference_to_site(time, event, truth, site, seed=0, draws=1)[0])
-    assert abs(np.mean(gaps)) < 0.02
-    assert effect or max(gaps) == 0
+        yield -c_difference_to_site(time, event, truth, site, seed=0, draws=1)[0]
+
+
+def test_the_yardstick_is_close_to_the_c_index_of_the_true_site_effects():
+    assert abs(np.mean([*yardstick_errors(0.8)])) < 0.015
+
+
+def test_sites_without_an_effect_often_score_chance_and_never_less():
+    """Site effects estimated without leaving the pair out would nearly always score above it."""
+    errors = np.array([*yardstick_errors(0)])
+    assert errors.min() == 0
+    assert np.mean(errors == 0) > 0.25

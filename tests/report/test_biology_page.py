@@ -33,8 +33,8 @@ def test_a_card_takes_discovery_or_else_the_largest_cohort_and_names_it(measured
 
     cells, genes = (row for row in shown.rows("hpc-1") if row[0].endswith((" cells", " genes")))
     assert (cells[:2], genes[0]) == ([f"{cohort} cells", str(n)], f"{cohort} genes")
-    assert f"Immune feature in {cohort}" in shown.text("hpc-1")
-    assert f"Gene set in {cohort} (n = {n})" in shown.text("hpc-1")
+    assert f"Immune features in {cohort}" in shown.text("hpc-1")
+    assert f"Gene sets in {cohort} (n = {n})" in shown.text("hpc-1")
     for name in measured:
         assert f"{name} genes" in shown.text("gsea")
 
@@ -54,8 +54,8 @@ def test_the_report_says_what_was_adjusted_for(sites, phrase):
     assert (listed[2:4], listed[6:]) == (["37", "+0.10"], ["+0.60"] * (sites > 1))
     for part, words in (
         ("immune", "Without that adjustment, 1 pair would"),
-        ("hpc-1", "\N{GREEK SMALL LETTER RHO} within site"),
-        ("hpc-1", "NES within site"),
+        ("hpc-1", "Immune features in home, within site"),
+        ("hpc-1", "Gene sets in home (n = 40), within site"),
         ("methods", "adjusted for 7 sites, and rest on 37 patients"),
         ("methods", "permuted within each of 7 sites"),
     ):

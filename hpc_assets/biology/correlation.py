@@ -124,4 +124,5 @@ def _two_sided_p(
     """
     # This form of the t test needs no division by zero at rho = 1.
     student = stats.beta.sf(rho**2, 1 / 2, (weight - 1) / 2)
-    return np.where(n_sites == 1, student, stats.chi2.sf(weight * rho**2, 1))
+    p: NDArray[np.float64] = np.where(n_sites == 1, student, stats.chi2.sf(weight * rho**2, 1))
+    return p

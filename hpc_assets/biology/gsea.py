@@ -67,7 +67,7 @@ def enrich(
     """
     if expression.shape != (len(clr), len(genes)) or not np.isfinite(clr).all():
         raise ValueError("Each patient needs a finite composition and a column for each gene.")
-    is_measured = ~np.isnan(expression).all(axis=1)
+    is_measured = np.any(~np.isnan(expression), axis=1)
     rows, site_of = _comparable(is_measured, sites, max(min_patients, _FEWEST_PATIENTS))
     rng = np.random.default_rng(seed)
     ranked = rank_genes(expression[rows], genes, site_of, rng)

@@ -35,18 +35,18 @@ class Balance(NamedTuple):
 def fit_balance(
     z: NDArray[np.float32], patients: NDArray[np.int32], sites: NDArray[np.int32]
 ) -> Balance:
-    """Balances over sites if it can, and otherwise over patients.
+    """Balances the graph over sites if it can, and otherwise over patients.
 
     `patients` and `sites` have a code from 0 for each tile. An unknown site is -1, and all such
     tiles count as one site in the graph.
     """
-    named = len(np.unique(sites[sites >= 0]))
-    share = np.bincount(sites + 1).max() / len(z)
-    if named > 1 and share <= LARGEST_SHARE:
-        reason = f"The tiles come from {named} sites, and the largest gives {share:.0%} of them."
-        return Balance("site", reason, sites + 1, site_correction(z, patients, sites))
     if np.bincount(patients).max() / len(z) > LARGEST_SHARE:
         return Balance("none", "One patient gives most of the tiles.")
+    named, share = len(np.unique(sites[sites >= 0])), np.bincount(sites + 1).max() / len(z)
+    correction = site_correction(z, patients, sites)
+    if named > 1 and share <= LARGEST_SHARE:
+        reason = f"The tiles come from {named} sites, and the largest gives {share:.0%} of them."
+        return Balance("site", reason, sites + 1, correction)
     if named == 0:
         reason = "No patient has a site."
     elif (sites < 0).mean() > LARGEST_SHARE:
@@ -55,7 +55,7 @@ def fit_balance(
         reason = "Only one site is named."
     else:
         reason = f"One site gives {share:.0%} of the tiles."
-    return Balance("patient", reason, patients)
+    return Balance("patient", reason, patients, correction)
 
 
 def site_correction(

@@ -74,18 +74,20 @@ def without_empty_clusters(
     Its tiles join the clusters that won their votes. Most clusters show with a few tiles that they
     can win, so only the others have all their tiles tried.
     """
-    labels, is_tried = labels.copy(), np.zeros(len(z), np.bool_)
+    is_tried = np.zeros(len(z), np.bool_)
     for column in labels.T:
         for cluster in np.unique(column):
             members = np.flatnonzero(column == cluster)
             is_tried[members[:: max(1, len(members) // _TRIED_PER_CLUSTER)]] = True
     while True:
+        # Numbers break ties in the vote, so they must be final before it is taken.
+        labels = np.column_stack([by_falling_size(each) for each in labels.T]).astype(np.int32)
         winners = np.full(labels.shape, -1, np.int32)
         winners[is_tried] = Voter(z, labels, neighbours, device)(z[is_tried])[0]
         pairs = zip(labels.T, winners.T, strict=True)
         is_empty = np.column_stack([~np.isin(own, won) for own, won in pairs])
         if not is_empty.any():
-            return np.column_stack([by_falling_size(each) for each in labels.T]).astype(np.int32)
+            return labels
         if is_tried[is_empty.any(axis=1)].all():
             labels[is_empty] = winners[is_empty]
         is_tried |= is_empty.any(axis=1)

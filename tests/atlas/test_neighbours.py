@@ -119,3 +119,25 @@ def test_working_memory_follows_the_block(monkeypatch):
 def test_refuses_what_cannot_be_searched(reference, count, queries, message):
     with pytest.raises(ValueError, match=message):
         NeighbourSearch(reference, count)(queries)
+
+
+@pytest.mark.parametrize("device", [None, "cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("count", [5, 1000])
+@pytest.mark.parametrize("kind", [scattered, on_a_lattice, mostly_identical])
+def test_with_groups_it_matches_brute_force_among_the_other_groups(kind, count, device):
+    z = draw(kind, 600, 0)
+    groups = np.sort(np.random.default_rng(0).choice(4, 600, p=[0.6, 0.2, 0.19, 0.01])).astype(
+        np.int32
+    )
+    exact = np.where(groups[:, None] == groups, np.inf, cdist(z, z))
+    search = NeighbourSearch(z, count, device, groups)
+    assert search.count == min(count, (groups > 0).sum())
+    found = np.empty((600, search.count), np.int32)
+
+    def keep(block, nearest):
+        found[block] = search.ranked(z[block], nearest)[0]
+
+    search.each_block(z, keep, "Searching", groups)
+    np.testing.assert_array_equal(
+        found, np.argsort(exact, axis=1, kind="stable")[:, : search.count]
+    )

@@ -117,4 +117,25 @@ def test_a_knee_beats_every_coarser_resolution(curve):
     ("found", "expected"), [([3.0, 0.4, 1.5], 1.5), ([2.5, 1.0], 1.0), ([0.7], 0.7), ([], None)]
 )
 def test_the_middle_knee_is_chosen(found, expected):
-    assert choose_resolution(dict(zip(SCORES, found, strict=False))) == expected
+    scores = pl.DataFrame({"resolution": RESOLUTIONS, "n_hpcs": 9.0, "stable_share": 1.0})
+    assert choose_resolution(dict(zip(SCORES, found, strict=False)), scores) == expected
+
+
+@pytest.mark.parametrize(
+    ("stable_share", "expected"),
+    [
+        pytest.param([1, 1, 0.9, 0.8, 0.8, 0.5], 2.5, id="the knee is stable"),
+        pytest.param([1, 1, 0.9, 0.8, 0.4, 0.3], 1.5, id="the nearest stable one"),
+        pytest.param([1, 0.5, 0.6, 0.4, 0.4, 0.3], 1.0, id="the most stable with several HPCs"),
+        pytest.param([None] * 6, 2.5, id="stability is not known"),
+    ],
+)
+def test_resolutions_with_stable_hpcs_are_preferred(stable_share, expected):
+    scores = pl.DataFrame(
+        {
+            "resolution": RESOLUTIONS,
+            "n_hpcs": [1.0, 5, 8, 12, 30, 41],
+            "stable_share": pl.Series(stable_share, dtype=pl.Float64, strict=False),
+        }
+    )
+    assert choose_resolution(dict.fromkeys(SCORES, 2.5), scores) == expected

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 from hpc_assets.atlas import neighbours, on_device, voting
-from hpc_assets.atlas.voting import Voter
+from hpc_assets.atlas.voting import Voter, without_empty_clusters
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="No CUDA device")
 on_each_device = pytest.mark.parametrize(
@@ -76,3 +76,27 @@ def test_a_tile_is_labelled_alike_in_any_batch(seed, count, spread):
     )
     for batch in (alone, one_tissue, reordered):
         np.testing.assert_equal(voter(queries[batch]), (hpc[batch], vote_share[batch]))
+
+
+def test_the_totals_count_every_vote_won_or_lost():
+    random = np.random.default_rng(0)
+    z, queries = (random.normal(size=(size, 4)).astype(np.float32) for size in (200, 700))
+    labels = np.column_stack([random.integers(3, size=200), random.integers(7, size=200)])
+    nearest = np.argsort(cdist(queries, z), axis=1)[:, :9]
+    totals = Voter(z, labels.astype(np.int32), 9).count(queries).totals
+    assert [each.tolist() for each in totals] == [
+        np.bincount(column[nearest].ravel()).tolist() for column in labels.T
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_cluster_that_wins_no_vote_is_dissolved_and_every_other_stays(seed):
+    random = np.random.default_rng(seed)
+    blob = np.repeat([0, 1, 2], [500, 300, 40])
+    z = (20 * np.eye(3)[blob] + random.normal(size=(840, 3))).astype(np.float32)
+    scattered = np.where(np.arange(840) % 50 == 0, 3, blob)
+    labels = np.column_stack([scattered, blob, random.integers(200, size=840)]).astype(np.int32)
+    kept = without_empty_clusters(z, labels, 15)
+    assert kept[:, 0].tolist() == kept[:, 1].tolist() == blob.tolist()
+    assert set(Voter(z, kept, 15)(z)[0][:, 2]) == set(range(kept[:, 2].max() + 1))
+    assert kept[:, 2].max() < labels[:, 2].max()

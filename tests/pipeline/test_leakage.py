@@ -49,7 +49,13 @@ def test_no_nested_score_depends_on_an_outcome_of_its_fold(study):
     study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(arm=pl.lit("treated")))
     study.run(refit=True)
     before = {fold: study.sql(NESTED, "hospital", fold) for fold in "012"}
-    assert {model for model, *_ in before["1"]} == {"hpc", "clinical", "site", "hpc:treated"}
+    assert {model for model, *_ in before["1"]} == {
+        "hpc",
+        "clinical",
+        "site",
+        "combined",
+        "hpc:treated",
+    }
     is_held_out = pl.col("patient_id").is_in([patient for _, patient, *_ in before["1"]])
     turned = pl.when(is_held_out).then(5000 // pl.col("os_days")).otherwise("os_days")
     study.edit_table("hospital/clinical.csv", lambda t: t.with_columns(os_days=turned))

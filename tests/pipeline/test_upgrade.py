@@ -81,7 +81,7 @@ def test_a_slide_that_is_scored_anew_gets_the_score_that_its_release_gave(releas
     before = sorted(study.sql(query, "trial"))
     cohorts = yaml.safe_load(study.path.read_text())["cohorts"]
     study.change(cohorts={"again": cohorts["trial"]})
-    study.run(unattended=True)
+    study.run()
     assert sorted(study.sql(query, "again")) == before
 
 

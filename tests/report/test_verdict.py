@@ -278,3 +278,18 @@ def test_the_summary_gives_the_balanced_accuracy_beside_the_auc():
     row = {"is_main": True, "patient_group": "unseen", "macro_auc": 0.88, "average_accuracy": 0.41}
     shown = page({"subtype_evaluation": [row], "subtype_calls": [{}]})
     assert "macro AUC 0.880 and balanced accuracy 0.410 in 40 patients" in shown.text("summary")
+
+
+@pytest.mark.parametrize(
+    ("selected_by", "phrase"),
+    [
+        (None, "chose both the resolution and the penalty"),
+        ("c_index", "without outcomes, and the penalty by a cross-validated C-index"),
+        ("likelihood", "without outcomes, and the penalty by cross-validated partial likelihood"),
+    ],
+)
+def test_the_note_on_the_selection_score_says_what_the_outcomes_chose(selected_by, phrase):
+    chosen = {"alpha": 1.0, "selection_c_index": 0.912, "selected_by": selected_by}
+    _, note = page({"chosen_model": [chosen]}).text("summary").split("is optimistic")
+    assert phrase in note
+    assert "0.912" in note

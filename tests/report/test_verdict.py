@@ -135,6 +135,7 @@ def test_against_the_clinical_model(overall, over_clinical, answer):
     leads += [lead("clinical", over_clinical)] if over_clinical else []
     found = conclusions(evaluation=[c_index(overall)], c_differences=leads)
     assert found["clinical"].answer is answer
+    assert ("is not enough" in text(found["clinical"])) == (overall == UNSURE)
 
 
 @pytest.mark.parametrize(
@@ -155,13 +156,18 @@ def test_whether_the_image_adds_to_the_clinical_data(tests, answer):
     assert conclusions(score_tests=rows)["added"].answer is answer
 
 
+def test_a_hazard_ratio_that_the_data_do_not_bound_is_not_printed():
+    tests = [hazard("clinical", RAISES), hazard("clinical and site", (1e10, 1e-57, 1e76, 0.01))]
+    assert "site too, it is too uncertain to give" in text(conclusions(score_tests=tests)["added"])
+
+
 def test_a_release_from_before_the_combined_model_is_told_to_refit():
     tests = [hazard("clinical", RAISES)]
     assert "--refit" in text(conclusions(score_tests=tests)["added"])
     assert "--refit" not in text(conclusions(STUDY.with_bundle(BUNDLE), score_tests=tests)["added"])
     gain = [lead("clinical", LEADS, model="combined")]
     added = text(conclusions(score_tests=tests, c_differences=gain)["added"])
-    assert "hazard ratio of 1.50 (95% CI 1.10 to 2.00, p = 0.010)" in added
+    assert "score is 1.50 (95% CI 1.10 to 2.00)" in added
     assert added.endswith("changes its C-index by +0.100 (95% CI +0.010 to +0.200).")
 
 

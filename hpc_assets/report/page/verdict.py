@@ -12,7 +12,7 @@ import polars as pl
 from hpc_assets.report.figures.listing import endpoint_name
 from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.page.biology import ranked_gene_sets
-from hpc_assets.report.page.formats import fixed, listed, p_value, plain, ratio, signed
+from hpc_assets.report.page.formats import fixed, listed, plain, ratio, signed
 from hpc_assets.report.page.frames import Row, by_cohort, first_row
 from hpc_assets.report.page.notes import fact
 from hpc_assets.report.results import Results
@@ -21,6 +21,7 @@ FEW_EVENTS = 20
 """The limit of the check `has_enough_events`."""
 _CHANCE = 0.5
 _MOST_HPCS = 5
+_WIDEST_RATIOS = 1000
 _MOST_GENE_SETS = 2
 
 
@@ -127,7 +128,7 @@ def _against_chance(results: Results, main: Row) -> Conclusion:
 def _against_site(results: Results, main: Row) -> Conclusion:
     lead, evidence = _beside(results, "c_differences", main, baseline="site"), []
     if lead:
-        evidence.append(f"{_lead(lead, 'that of the site alone')}.")
+        evidence += _lead(main, lead, "the site alone")
     if main["c_within_site_low"] is not None:
         within = _c_index(main, "c_within_site", "c_within_site")
         evidence.append(f"Among patients of the same site, its C-index is {within}.")
@@ -141,7 +142,7 @@ def _against_site(results: Results, main: Row) -> Conclusion:
             ],
         )
     ranks_within_sites = (main["c_within_site_low"] or 0) > _CHANCE
-    # A site's own C-index can fall below 0.5, so a lead over it is not enough.
+    # This is the rule of the check `image_beats_site`. A site's own C-index can fall below 0.5.
     has_lead = lead is not None and lead["low"] > 0 and _beats_chance(main)
     if has_lead or (ranks_within_sites and (lead is None or lead["difference"] > 0)):
         statement = "The image tells more than which site the patient came from."
@@ -167,8 +168,7 @@ def _against_clinical(results: Results, main: Row) -> Conclusion:
             ["That needs a clinical model, and enough events among patients that both can score."],
         )
     names = results.read("baseline_terms").filter(model="clinical")["covariate"].unique().sort()
-    rival = f"that of a model of {listed(names) or 'the clinical data'}"
-    evidence = [f"{_lead(lead, rival)}, in {counted(lead['n_patients'], 'patient')}."]
+    evidence = _lead(main, lead, f"a model of {listed(names) or 'the clinical data'}")
     if lead["low"] > 0 and _beats_chance(main):
         return Conclusion(Answer.YES, "The image alone beats the clinical model.", evidence)
     if lead["high"] < 0:
@@ -185,8 +185,8 @@ def _added_to_clinical(results: Results, main: Row) -> Conclusion:
         reason = "That needs enough events among patients whose clinical covariates are known."
         return Conclusion(Answer.NOT_TESTED, statement, [reason])
     evidence = [
-        f"Allowing for the clinical covariates, one standard deviation more of the image's score "
-        f"has a hazard ratio of {_hazard_ratio(test)}."
+        "Allowing for the clinical covariates, the hazard ratio per standard deviation of the "
+        f"image's score is {_hazard_ratio(test)}."
     ]
     if by_site := _beside(results, "score_tests", main, adjustment="clinical and site"):
         evidence.append(f"Allowing for the site too, it is {_hazard_ratio(by_site)}.")
@@ -336,11 +336,15 @@ def _difference(row: Row) -> str:
     return f"{value} (95% CI {low} to {high})"
 
 
-def _lead(row: Row, rival: str) -> str:
-    return f"The image's C-index differs from {rival} by {_difference(row)}"
+def _lead(main: Row, lead: Row, rival: str) -> list[str]:
+    sentences = [f"The image's C-index differs from that of {rival} by {_difference(lead)}."]
+    if lead["low"] > 0 and not _beats_chance(main):
+        sentences.append("Such a lead is not enough, unless the image also beats chance.")
+    return sentences
 
 
 def _hazard_ratio(test: Row) -> str:
+    if test["high"] > _WIDEST_RATIOS * test["low"] and not _raises_hazard(test):
+        return "too uncertain to give"
     value, low, high = (ratio(test[key]) for key in ("hazard_ratio", "low", "high"))
-    p = p_value(test["p"])
-    return f"{value} (95% CI {low} to {high}, p {'' if p.startswith('<') else '= '}{p})"
+    return f"{value} (95% CI {low} to {high})"

@@ -268,7 +268,7 @@ def test_a_fit_that_does_not_converge_gives_no_score_and_the_rest_goes_on(whole_
     study.run()
     assert "did not converge" in study.problems("fit_converged")["fold all"]
     models = {model for (model,) in study.sql("SELECT model FROM risk_scores")}
-    assert models == {"clinical", "site", "hpc:treated"}
+    assert models == {"clinical", "site", "combined", "hpc:treated"}
     page = (study.folder / "lake/report/index.html").read_text()
     assert "did not converge" in page.partition('id="survival"')[2].partition("</section>")[0]
 
@@ -282,7 +282,8 @@ def test_any_endpoint_of_the_table_can_be_modelled(study):
     study.change(survival={"endpoint": "relapse"})
     study.run(refit=True)
     found = study.sql("SELECT DISTINCT endpoint, n_events = n_patients, model FROM evaluation")
-    assert set(found) == {("relapse", True, m) for m in ("hpc", "hpc:treated", "clinical", "site")}
+    models = ("hpc", "hpc:treated", "clinical", "site", "combined")
+    assert set(found) == {("relapse", True, model) for model in models}
 
 
 def test_site_folds_hold_out_whole_sites(study):

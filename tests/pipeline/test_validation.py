@@ -291,3 +291,22 @@ def test_without_several_sites_nothing_is_said_of_them(tmp_path, sites):
     )
     assert set(run["c_differences"]["baseline"]) == {"clinical"}
     assert set(run["score_tests"]["adjustment"]) == {"none", "clinical"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "said", "unsaid"),
+    [
+        (
+            "likelihood",
+            "by the partial likelihood of the held-out folds",
+            "resolution of that fold",
+        ),
+        ("c_index", "The resolution was chosen without outcomes", "partial likelihood"),
+        (None, "The cross-validated C-index chose the resolution too", "chosen without outcomes."),
+    ],
+)
+def test_the_methods_give_the_rule_that_chose_the_penalty(rule, said, unsaid):
+    tables = {"chosen_model": [{"alpha": 1.0, "selected_by": rule}], "evaluation": [{}]}
+    methods = page(tables).text("methods").partition("Survival models")[2]
+    assert said in methods
+    assert unsaid not in methods

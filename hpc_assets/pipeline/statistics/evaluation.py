@@ -17,7 +17,6 @@ from hpc_assets.pipeline.statistics.validation import (
     GROUP,
     GROUP_KEY,
     KIND,
-    MODEL,
     VALIDATION_SCORES,
     Scored,
     scored_groups,
@@ -42,7 +41,7 @@ EVALUATION = Table(
     f"{LEAST_EVENTS} events.",
     (
         c.COHORT,
-        MODEL,
+        c.MODEL,
         c.ENDPOINT,
         replace(
             KIND,

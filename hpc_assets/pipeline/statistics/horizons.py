@@ -123,7 +123,7 @@ def time_auc(work: Work) -> None:
     for group, years in _cases(work):
         score = group.rows.select(pooled_score()).to_series()
         with group.attempt(work, _CHECK, f"{group.cohort} at {years:g} years"):
-            auc, *limits = horizons.time_auc(
+            auc, low, high = horizons.time_auc(
                 *group.outcomes,
                 score,
                 years * DAYS_PER["years"],
@@ -131,7 +131,7 @@ def time_auc(work: Work) -> None:
                 study.survival.bootstrap_draws,
                 group.arms,
             )
-            low, high = group.interval(auc, *limits)
+            low, high = group.interval(auc, low, high)
             rows.append({**group.key, "horizon_years": years, "auc": auc, "low": low, "high": high})
     work.write(TIME_AUC, pl.DataFrame(rows, TIME_AUC.schema))
 

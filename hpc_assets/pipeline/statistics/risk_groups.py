@@ -191,7 +191,8 @@ def kaplan_meier(work: Work) -> None:
 )
 def hazard_ratios(work: Work) -> None:
     """What the risk group and the continuous score add to the clinical covariates and the site."""
-    terms, tests, of_scores = [], [], []
+    terms, tests = [], []
+    of_scores: list[dict[str, Any]] = []
     for group in (group for group in scored_groups(work) if group.model != "site"):
         clinical = _covariates(work, group) if group.is_of_image_alone else pl.DataFrame()
         of_scores += _test_score(work, group, clinical)

@@ -18,18 +18,13 @@ from hpc_assets.pipeline.models.risk import RISK_SCORES
 from hpc_assets.survival.inference import LEAST_EVENTS
 from hpc_assets.survival.shared_training import widened
 
-MODEL = replace(
-    c.MODEL,
-    description="`hpc`, on HPC compositions; `hpc:ARM`, on those of one arm; `combined`, on HPC "
-    "compositions and the clinical covariates together; `clinical` or `site`, a baseline.",
-)
 KIND = replace(
     c.KIND,
     description="`nested`: each patient is scored by a model chosen and fitted without their fold. "
     "`external`: by the final model, which saw no one of this cohort. `later`: discovery patients "
     "who arrived after the training set was pinned, by the final model.",
 )
-GROUP = (c.COHORT, MODEL, KIND)
+GROUP = (c.COHORT, c.MODEL, KIND)
 GROUP_KEY = ("cohort", "model", "kind")
 _PATIENT = ["cohort", "patient_id"]
 

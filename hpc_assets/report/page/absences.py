@@ -9,7 +9,8 @@ _MOST_MESSAGES = 3
 _UNKNOWN = "This analysis gave no results, and its checks reported no cause."
 _NO_MODEL = "This needs a survival model, and the summary says why there is none."
 _NO_BASELINE_HAZARD = (
-    "Calibration needs the training patients' event times, which a bundle does not hold."
+    "Calibration curves and Brier scores need the training patients' event times, which a bundle "
+    "does not hold."
 )
 _NO_OUTCOMES = (
     "The patients were scored, and `hpc sql patient_risk` lists them. The scores were not "

@@ -58,7 +58,7 @@ class DeviceTally:
     def __call__(self, rows: NDArray[np.int32]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         resolutions, winners = self._labels.shape[1], []
         voters = torch.from_numpy(rows).to(self._labels.device)
-        for part in voters.split(max(1, _VALUES_AT_ONCE // (self._hpcs * resolutions))):
+        for part in torch.split(voters, max(1, _VALUES_AT_ONCE // (self._hpcs * resolutions))):
             votes = self._labels[part]
             counts = votes.new_zeros(len(part), self._hpcs, resolutions)
             counts.scatter_add_(1, votes, torch.ones_like(votes))

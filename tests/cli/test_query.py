@@ -10,7 +10,7 @@ from tests.study_folder import StudyFolder
 ASSIGNMENTS = {"why_high_risk": ["patient=syn-t001"], "hpc_pathways": ["hpc=0"]}
 ASSIGNMENTS |= {name: ["patient=syn-t001"] for name in ready_queries() if name.startswith("trace_")}
 EMPTY_WHEN_ALL_IS_WELL = ("slide_problems", "unscored_patients", "unusual_slides", "renumbering")
-EMPTY_WHEN_ALL_IS_WELL += ("described_hpcs", "odd_one_out", "confused_hpcs")
+EMPTY_WHEN_ALL_IS_WELL += ("described_hpcs", "odd_one_out", "confused_hpcs", "confused_neighbours")
 
 
 @pytest.fixture

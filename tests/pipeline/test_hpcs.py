@@ -95,7 +95,7 @@ def test_immune_correlations_join_patients_by_id(study):
             study.sql("SELECT patient_id, clr FROM final.hpc_compositions WHERE hpc = ?", row.hpc)
         )
         expected = spearmanr([clr[id_] for id_ in scores["patient_id"]], scores["stroma score"])
-        assert (row.n, row.rho, row.p) == pytest.approx((scores.height, *expected))
+        assert (row.n, row.rho_unadjusted) == pytest.approx((scores.height, expected.statistic))
     assert list(study.problems("features_can_be_correlated")) == ["flat"]
 
 

@@ -13,7 +13,8 @@ SLIDES = [
 
 def test_the_flow_section_gives_quartiles_by_cohort():
     away = {"cohort": "away", "n_tiles": 3, "area_mm2": 0.1234}
-    shown = page({"slide_areas": [away, *SLIDES], "subtype_calls": [{"n_tiles": 70}]})
+    tumour = {"outlines": [{"area_mm2": 12.5}, {"slide_id": "bare"}]}
+    shown = page({"slide_areas": [away, *SLIDES], "subtype_calls": [{"n_tiles": 70}]} | tumour)
 
     assert [row for row in shown.rows("flow") if row[1].startswith(("Tissue", "Subtype"))] == [
         ["home", "Tissue area (mm²)", "5", "100", "50 to 150", "5 to 2,000", "2,305"],
@@ -22,6 +23,8 @@ def test_the_flow_section_gives_quartiles_by_cohort():
         ["away", "Tissue area (mm²)", "1", "0.123", "0.123 to 0.123", "0.123 to 0.123", "0.123"],
         ["away", "Tissue tiles", "1", "3", "3 to 3", "3 to 3", "3"],
     ]
+    outlined = ["home", "Outlined tumour (mm²)", "1", "12.5", *["12.5 to 12.5"] * 2, "12.5"]
+    assert outlined in shown.rows("flow")
     assert "per slide" not in page({}).text("flow")
 
 

@@ -19,6 +19,8 @@ LARGEST_SHARE = 2 / 3
 """A site or a patient with more of the tiles leaves too few others to find their neighbours in."""
 _FEWEST_PATIENTS = 4
 """The mean of a smaller site says more about its patients than about the site."""
+_SITE_WEIGHT = 2
+"""The sites' offsets count double, since a few training sites understate a new one's."""
 _RIDGE = 1e-3
 """As a share of the mean variance. It keeps a direction without any variance from being used."""
 
@@ -81,7 +83,7 @@ def site_correction(
     if not within.any():
         return None
     within += _RIDGE * within.diagonal().mean() * np.eye(len(within))
-    axes = np.linalg.solve(within + between, within)
+    axes = np.linalg.solve(within + _SITE_WEIGHT * between, within)
     return Projection(means.mean(axis=0).astype(np.float32), axes.astype(np.float32, "C"))
 
 

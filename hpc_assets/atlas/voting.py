@@ -24,7 +24,10 @@ class Votes(NamedTuple):
 
 
 class Voter:
-    """Built from a sample's embeddings and its labels, of shape (tiles, resolutions)."""
+    """Built from a sample's embeddings and its labels, of shape (tiles, resolutions).
+
+    A tile's HPC is the majority of its `neighbours`. The totals count more `voters`, if given.
+    """
 
     def __init__(
         self,
@@ -32,10 +35,12 @@ class Voter:
         labels: NDArray[np.int32],
         neighbours: int,
         device: str | None = None,
+        voters: int = 0,
     ) -> None:
         if labels.ndim != 2 or len(labels) != len(z) or (labels < 0).any():
             raise ValueError("Labels must be 0 or more, with one row for each sampled tile.")
-        self._search, self._labels = NeighbourSearch(z, neighbours, device), labels
+        self._search = NeighbourSearch(z, max(neighbours, voters), device)
+        self._labels, self._neighbours = labels, min(neighbours, len(z))
         if device:
             from hpc_assets.atlas.on_device import DeviceTally
 
@@ -55,11 +60,13 @@ class Voter:
         cast, turn = np.zeros(len(self._labels), np.int64), threading.Lock()
 
         def vote(block: slice, nearest: NDArray[np.int32]) -> None:
-            hpc[block], won = self._tally(nearest)
-            vote_share[block] = won / self._search.count
             by_voter = np.bincount(nearest.ravel(), minlength=len(cast))
             with turn:
                 cast[:] += by_voter
+            if self._neighbours < self._search.count:
+                nearest = self._search.ranked(queries[block], nearest)[0][:, : self._neighbours]
+            hpc[block], won = self._tally(nearest)
+            vote_share[block] = won / self._neighbours
 
         self._search.each_block(queries, vote, "Voting")
         totals = [np.bincount(column, cast).astype(np.int64) for column in self._labels.T]

@@ -18,6 +18,7 @@ TRAINING_DATA = {
     "training_patients": "patients",
     "training_outcomes": "outcomes",
     "training_covariates": "covariates",
+    "listed_folds": "published folds",
     "training_arms": "arm slides",
     "training_arm_outcomes": "arm outcomes",
     "training_subtypes": "subtype labels",

@@ -67,12 +67,13 @@ def test_one_patient_with_most_tiles_gives_the_plain_graph():
     assert (balance.rule, balance.groups, balance.correction) == ("none", None, None)
 
 
-def test_the_map_is_the_regression_of_the_tissue_on_the_embedding():
+def test_the_map_is_the_regression_of_the_tissue_on_an_embedding_of_twice_the_sites_variance():
     random = np.random.default_rng(0)
     patients = np.arange(8000, dtype=np.int32)
     tissue = random.normal(size=(8000, 3)) @ random.normal(size=(3, 3))
-    z = (tissue + (random.normal(size=(80, 3)) * [3, 1, 0])[patients // 100]).astype(np.float32)
-    expected = np.linalg.lstsq(z - z.mean(axis=0), tissue - tissue.mean(axis=0))[0]
+    offsets = (random.normal(size=(80, 3)) * [3, 1, 0])[patients // 100]
+    z, doubled = (tissue + offsets).astype(np.float32), tissue + np.sqrt(2) * offsets
+    expected = np.linalg.lstsq(doubled - doubled.mean(axis=0), tissue - tissue.mean(axis=0))[0]
     correction = site_correction(z, patients, patients // 100)
     np.testing.assert_allclose(correction.axes, expected, atol=0.04)
     np.testing.assert_array_equal(correction(z)[5:6], correction(z[5:6]))

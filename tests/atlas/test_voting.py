@@ -83,7 +83,8 @@ def test_the_totals_count_every_vote_won_or_lost():
     z, queries = (random.normal(size=(size, 4)).astype(np.float32) for size in (200, 700))
     labels = np.column_stack([random.integers(3, size=200), random.integers(7, size=200)])
     nearest = np.argsort(cdist(queries, z), axis=1)[:, :9]
-    totals = Voter(z, labels.astype(np.int32), 9).count(queries).totals
+    hpc, vote_share, totals = Voter(z, labels.astype(np.int32), 4, voters=9).count(queries)
+    np.testing.assert_array_equal((hpc, vote_share), Voter(z, labels.astype(np.int32), 4)(queries))
     assert [each.tolist() for each in totals] == [
         np.bincount(column[nearest].ravel()).tolist() for column in labels.T
     ]

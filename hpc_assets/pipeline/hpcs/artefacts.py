@@ -110,7 +110,10 @@ def artefact_clusters(work: Work) -> None:
         work.report("artefacts_were_sought", Problem("fold 0", message))
         return
     tiles = _with_scores(work, tiles)
-    space, neighbours = ArtefactSpace.of(z, tiles), neighbours_in(work, len(z))
+    space, neighbours = (
+        ArtefactSpace.of(z, tiles),
+        neighbours_in(len(z), work.study.atlas.neighbours),
+    )
     points = space(z, tiles)
     _, labels = find_clusters(work, points, neighbours, [study.artefacts.resolution])
     tiles = tiles.with_columns(cluster=labels[:, 0], softness=space.softness())

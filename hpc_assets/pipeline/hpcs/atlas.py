@@ -38,6 +38,9 @@ if TYPE_CHECKING:
 Labels = NDArray[np.int32]
 
 VOTE_VERSION = 1
+_FEWEST_VOTERS = 120
+"""Shares count this many votes for a tile even if K is smaller. The very nearest sampled tiles are
+often of the tile's own slide, which a new patient cannot have."""
 _ADDED_IN_ALL = 0.25
 """Divided among the HPCs, and added to their shares before the logarithm is taken."""
 
@@ -115,7 +118,7 @@ SLIDE_VOTES = Table(
         c.SLIDE_ID,
         c.HPC,
         Column("n_tiles", "BIGINT", "Tiles whose vote the HPC won."),
-        Column("n_votes", "BIGINT", "Votes for the HPC. Each tile has K."),
+        Column("n_votes", "BIGINT", "Votes for the HPC. Every tile has equally many."),
     ),
     key=("cohort", "fold", "resolution", "slide_id", "hpc"),
 )
@@ -165,7 +168,7 @@ def atlas(work: Work) -> None:
         for table in (ATLAS, ATLAS_EDGES, ATLAS_BALANCE):
             work.write_parts(table, [])
         return
-    if (neighbours := neighbours_in(work, len(z))) < settings.neighbours:
+    if (neighbours := neighbours_in(len(z), settings.neighbours)) < settings.neighbours:
         message = (
             f"The sample has {len(z):,} tiles, so K is {neighbours}, not {settings.neighbours}. "
             "Add slides, or lower atlas.neighbours."
@@ -184,7 +187,11 @@ def atlas(work: Work) -> None:
         for resolution, column in by_resolution
     )
     work.facts |= {"sampled_tiles": len(z), "neighbours": neighbours, "balanced_over": balance.rule}
-    work.write(ATLAS, hpcs, save(voter_arrays(z, labels, neighbours) | correction))
+    model = voter_arrays(z, labels, neighbours) | correction
+    if settings.shares == "votes":
+        work.facts["voters"] = voters = max(neighbours, neighbours_in(len(z), _FEWEST_VOTERS))
+        model["voters"] = np.array([voters])
+    work.write(ATLAS, hpcs, save(model))
     edges = (edge_counts(graph, each).with_columns(resolution=r) for r, each in by_resolution)
     work.write_parts(ATLAS_EDGES, edges)
 

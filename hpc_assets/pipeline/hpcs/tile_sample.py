@@ -50,9 +50,9 @@ def sample_tiles(
     return pl.DataFrame(tiles, _SCHEMA, orient="row"), z
 
 
-def neighbours_in(work: Work, sample_size: int) -> int:
+def neighbours_in(sample_size: int, wanted: int) -> int:
     # With K near the sample's size, the largest cluster would win every vote.
-    return min(work.study.atlas.neighbours, max(FEWEST_NEIGHBOURS, sample_size // 10))
+    return min(wanted, max(FEWEST_NEIGHBOURS, sample_size // 10))
 
 
 def voter_arrays(
@@ -64,7 +64,8 @@ def voter_arrays(
 def voter_of(arrays: Mapping[str, NDArray[Any]], device: str | None) -> "Voter":
     from hpc_assets.atlas.voting import Voter
 
-    return Voter(arrays["z"], arrays["labels"], int(arrays["neighbours"][0]), device)
+    neighbours, voters = (int(arrays.get(name, [0])[0]) for name in ("neighbours", "voters"))
+    return Voter(arrays["z"], arrays["labels"], neighbours, device, voters)
 
 
 def clean_vectors(embeddings: Path, flags: Path | None) -> tuple[pl.Series, NDArray[np.float32]]:

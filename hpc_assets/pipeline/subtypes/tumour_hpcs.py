@@ -91,7 +91,7 @@ def hpc_regions(work: Work, slides: pl.DataFrame) -> dict[str, tuple[str, Callab
     resolution, hpcs = chosen["resolution"][0], chosen["hpc"].to_list()
     with work.lake.lock("device"):
         embeddings = embed_slides(work, tiling)
-        labels = label_slides(work, embeddings, flag_slides(work, embeddings, tiling))
+        labels, _ = label_slides(work, embeddings, flag_slides(work, embeddings, tiling))
 
     def write(shard: Path, pack: Pack) -> Path:
         tumour = read_files([shard]).filter(pl.col("hpc").is_in(hpcs), resolution=resolution)

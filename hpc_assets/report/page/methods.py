@@ -21,9 +21,11 @@ class ValuesUsed:
     steps: int
     first_loss: float | None
     last_loss: float | None
-    are_folds_balanced: bool
+    folds: Row
+    """The facts of the step `folds`."""
     sampled_tiles: int | None
     neighbours: int | None
+    voters: int | None
     is_coarsened: bool
     chosen: Row | None
     has_model: bool
@@ -48,7 +50,8 @@ def values_used(results: Results) -> ValuesUsed:
         steps=read("encoder").height,
         first_loss=fact(results, "encoder", "first_loss"),
         last_loss=fact(results, "encoder", "last_loss"),
-        are_folds_balanced=bool(fact(results, "folds", "is_balanced")),
+        folds=next((dict(n.facts) for n in results.notes if n.asset == "folds"), {}),
+        voters=fact(results, "atlas", "voters"),
         sampled_tiles=fact(results, "atlas", "sampled_tiles"),
         neighbours=fact(results, "atlas", "neighbours"),
         is_coarsened=bool(fact(results, "atlas", "is_coarsened")),

@@ -40,7 +40,7 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
     if EVALUATION.name in filled:
         print()
         print_query(lake, graph, "headline", "table")
-        print("`nested` and `external` test a model. `selection` chose it, and so is optimistic.")
+        print("`nested`, `later` and `external` test a model. `selection` is optimistic.")
     if SUBTYPE_EVALUATION.name in filled:
         print("\nSubtype calls against the labels:")
         print_query(lake, graph, "subtype_auc", "table")

@@ -32,6 +32,12 @@ LOG_HAZARD = Column("log_hazard", "DOUBLE", "Log hazard ratio to the mean traini
 RISK_GROUP = Column(
     "risk_group", "VARCHAR", "`high` strictly above the training median, else `low`."
 )
+IS_UNCERTAIN = Column(
+    "is_uncertain",
+    "BOOLEAN",
+    "The score rests on too few tiles to be sure of its risk group. Null for a model without HPCs, "
+    "and for a nested score that release 0.6.0 fitted.",
+).later()
 TIME_DAYS = Column("time_days", "DOUBLE", "Days to the event, or to the last follow-up.")
 EVENT = Column("event", "BOOLEAN", "True if the event happened, false if censored.")
 N_PATIENTS = Column("n_patients", "INTEGER", "Number of patients.")

@@ -91,7 +91,11 @@ def patient_flow(work: Work) -> None:
         (~_is_in(follow_up(work, OUTCOMES)), "composed", f"no '{settings.endpoint}' outcome"),
         (~is_discovery & _is_in(shared), "followed", "also in the discovery cohort"),
         (~is_discovery & ~is_in_validation_arms(work), "followed", "not in a validation arm"),
-        (is_discovery & _is_in(evaluated, ("cohort",)), "followed", "added since the last refit"),
+        (
+            is_discovery & _is_in(evaluated, ("cohort",)),
+            "followed",
+            "has a training patient's id or slide",
+        ),
         (pl.lit(True), "followed", "no model could be evaluated"),
     ]
     first = pl.coalesce(pl.when(test).then(position) for position, (test, *_) in enumerate(stops))

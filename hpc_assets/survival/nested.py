@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from hpc_assets.errors import NotEstimableError
 from hpc_assets.study.folds import Folds
@@ -94,6 +95,22 @@ def with_risk(patients: pl.DataFrame, log_hazard: Floats, threshold: float) -> p
     is_high = log_hazard > threshold
     groups = pl.Series(np.where(is_high, "high", "low").tolist(), dtype=pl.String)
     return patients.with_columns(log_hazard=log_hazard, risk_group=groups)
+
+
+def is_group_uncertain(
+    margins: Floats, counts: Floats, weights: Floats, added_share: float
+) -> NDArray[np.bool_]:
+    """Whether other tiles of the same tissue could well have put a patient in the other group.
+
+    `margins` are the log hazards less the threshold, `counts` the tiles by patient and HPC, and
+    `weights` the log hazard ratios per unit of CLR. The standard error is the delta method's for
+    independent tiles. Half a tile is added to each count, since an unseen HPC may still be there.
+    """
+    shares = (counts + 0.5) / (counts + 0.5).sum(axis=1, keepdims=True)
+    slopes = (weights - weights.mean()) / (counts / counts.sum(axis=1, keepdims=True) + added_share)
+    slopes -= (shares * slopes).sum(axis=1, keepdims=True)
+    error = np.sqrt((shares * slopes**2).sum(axis=1) / counts.sum(axis=1))
+    return np.asarray(np.abs(margins) < 1.96 * error)
 
 
 def why_not_converged(events: int, alpha: float) -> str:

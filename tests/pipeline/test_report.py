@@ -43,9 +43,8 @@ def test_the_flow_accounts_for_everyone_and_the_report_follows(whole_study):
         "SYN-T005": "no slide",
         "SYN-T006": "also in the discovery cohort",
         "SYN-T009": "no 'os' outcome",
-        "new": "added since the last refit",
     }
-    assert len(left_out) == 5 + 12
+    assert len(left_out) == 4 + 12
     page = (lake / "report/index.html").read_text()
     assert all(
         text in page and text not in before for text in ("SYN-T001-A", "no slide gave tiles")

@@ -119,8 +119,8 @@ def test_the_selection_score_is_the_mean_c_of_the_out_of_fold_scores(sql):
         "SELECT c_index FROM evaluation WHERE kind = 'selection' AND model = 'hpc'"
     )
     ((best,),) = sql(
-        "SELECT max(c) FROM (SELECT avg(c_index) c FROM model_selection "
-        "GROUP BY resolution, alpha HAVING count(c_index) = 3)"
+        "SELECT avg(c_index) FROM final.model_selection GROUP BY alpha "
+        "HAVING count(c_index) = 3 ORDER BY sum(log_likelihood) DESC LIMIT 1"
     )
     assert reported == pytest.approx(mean_c)
     assert reported == pytest.approx(best)
@@ -128,10 +128,16 @@ def test_the_selection_score_is_the_mean_c_of_the_out_of_fold_scores(sql):
 
 def test_the_external_c_index_is_that_of_the_final_scores(sql):
     rows = sql(
-        "SELECT event, time_days, log_hazard FROM final.risk_scores "
-        "JOIN outcomes USING (cohort, patient_id) WHERE cohort = 'trial' AND model = 'hpc'"
+        "SELECT event, time_days, log_hazard, arm FROM final.risk_scores "
+        "JOIN outcomes USING (cohort, patient_id) JOIN patients USING (cohort, patient_id) "
+        "WHERE cohort = 'trial' AND model = 'hpc'"
     )
-    expected = concordance_index_censored(*map(np.array, zip(*rows, strict=True)))[0]
+    *columns, arms = map(np.array, zip(*rows, strict=True))
+    concordant, discordant, tied = sum(
+        np.array(concordance_index_censored(*(each[arms == arm] for each in columns))[1:4])
+        for arm in set(arms)
+    )
+    expected = (concordant + tied / 2) / (concordant + discordant + tied)
     ((n, c, low, high),) = sql(
         "SELECT n_patients, c_index, c_low, c_high FROM evaluation WHERE kind = 'external' "
         "AND model = 'hpc'"

@@ -115,3 +115,18 @@ def test_too_few_events_or_constant_covariates_are_explained():
         choose_and_fit(patients.with_columns(event=np.arange(60) < 4), x, Search(ALPHAS))
     with pytest.raises(NotEstimableError, match="constant"):
         choose_and_fit(patients, np.ones((60, 2)), Search(ALPHAS))
+
+
+@pytest.mark.parametrize("tiles", [10, 100, 3000])
+def test_a_risk_group_that_is_not_flagged_is_that_of_the_patients_whole_tissue(tiles):
+    random, added = np.random.default_rng(0), 0.25 / 12
+    shares, weights = random.dirichlet(np.full(12, 0.7), 4000), random.normal(size=12)
+    counts = random.multinomial(tiles, shares)
+    truth, seen = (
+        np.log(each + added) @ (weights - weights.mean()) for each in (shares, counts / tiles)
+    )
+    threshold = np.median(seen)
+    is_flagged = nested.is_group_uncertain(seen - threshold, counts, weights, added)
+    is_wrong = (seen > threshold) != (truth > threshold)
+    assert is_wrong[~is_flagged].mean() < 0.025 < is_wrong[is_flagged].mean()
+    assert is_flagged.mean() > 0.5 if tiles == 10 else is_flagged.mean() < 5 / np.sqrt(tiles)

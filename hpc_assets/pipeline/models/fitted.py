@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from hpc_assets.lake.schema import Table
 from hpc_assets.lake.step import Work
+from hpc_assets.pipeline.hpcs.atlas import ATLAS
+from hpc_assets.pipeline.hpcs.compositions import clr_of
 from hpc_assets.pipeline.models.cox import COX_MODEL, COX_PATIENTS
 from hpc_assets.pipeline.models.further_models import (
     ARM_PATIENTS,
@@ -17,6 +19,8 @@ from hpc_assets.pipeline.models.further_models import (
     BASELINE_TERMS,
 )
 from hpc_assets.survival.cox import RidgeCox
+from hpc_assets.survival.efron import Floats
+from hpc_assets.survival.nested import is_group_uncertain
 
 HPC_MODEL_TABLES = (COX_MODEL, COX_PATIENTS, ARM_TERMS, ARM_PATIENTS)
 BASELINE_TABLES = (BASELINE_TERMS, BASELINE_PATIENTS)
@@ -59,6 +63,29 @@ def hpc_models(work: Work) -> Iterator[Fitted]:
 def baselines(work: Work) -> Iterator[Fitted]:
     """In fold `all`, the models `clinical`, `site` and `combined`."""
     return _in_fold_all(work, *BASELINE_TABLES)
+
+
+def with_certainty(
+    work: Work,
+    scores: pl.DataFrame,
+    compositions: pl.DataFrame,
+    resolution: float,
+    weights: Floats,
+    threshold: float,
+) -> pl.DataFrame:
+    """Adds `is_uncertain`, given each HPC's log hazard ratio per unit of its CLR as `weights`."""
+    hpcs = work.read(ATLAS).filter(fold=compositions["fold"][0], resolution=resolution)
+    # Release 0.6.0 added no share, but replaced zeros by about this much.
+    added_share = hpcs["added_share"][0] or 1 / hpcs.height**2
+    tiles = pl.col("n_tiles").sum().over("patient_id")
+    counted = compositions.filter(resolution=resolution).with_columns(
+        count=pl.coalesce("vote_fraction", "fraction") * tiles
+    )
+    counts = clr_of(scores, counted, resolution, "count")
+    margins = scores["log_hazard"].to_numpy() - threshold
+    return scores.with_columns(
+        is_uncertain=is_group_uncertain(margins, counts, weights, added_share)
+    )
 
 
 def _in_fold_all(work: Work, terms: Table, patients: Table) -> Iterator[Fitted]:

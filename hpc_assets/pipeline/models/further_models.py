@@ -121,7 +121,7 @@ def arm_models(work: Work) -> None:
         found = set()
         for _, patients in data.arm_patients(work, arms):
             found |= set(patients["arm"].str.to_lowercase())
-            fits.fit(model, data.hpc_design(data.with_folds(work, patients)))
+            fits.fit(model, data.hpc_design(patients))
         for arm in (arm for arm in arms if arm not in found):
             message = (
                 f"No pinned patient of arm '{arm}' has enough tiles and an outcome. Check "
@@ -147,7 +147,8 @@ class _Fits:
         work, resolution = self._work, chosen_resolution(self._work)
         try:
             x = design.matrix(work, "all", resolution)
-            chosen = choose_and_fit(design.patients, x, search_of(work), design.n_clinical)
+            patients = data.with_folds(work, design.patients)
+            chosen = choose_and_fit(patients, x, search_of(work), design.n_clinical)
         except NotEstimableError as error:
             self.refuse(design.cohort, model, str(error))
             work.report(self.check, Problem(f"{model} in {design.cohort}", f"No model. {error}"))

@@ -8,10 +8,12 @@ from hpc_assets.errors import NotEstimableError
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
+from hpc_assets.pipeline.hpcs.atlas import ATLAS
 from hpc_assets.pipeline.hpcs.resolution import CHOICE_SETTINGS, CHOICE_TABLES, unsupervised_choice
 from hpc_assets.pipeline.inputs.covariates import TRAINING_COVARIATES
 from hpc_assets.pipeline.models import model_data as data
 from hpc_assets.pipeline.models.cox import CHOSEN_MODEL, search_of
+from hpc_assets.pipeline.models.fitted import with_certainty
 from hpc_assets.pipeline.models.further_models import ARM_MODELS, BASELINE_MODELS
 from hpc_assets.progress import progress
 from hpc_assets.survival.horizons import breslow
@@ -24,7 +26,7 @@ NESTED_SCORES = Table(
     "nested_scores",
     "Each training patient's score from a model that was chosen and fitted without their fold. "
     "Log hazards compare only within a fold.",
-    (*_FIT, c.PATIENT_ID, c.LOG_HAZARD, c.RISK_GROUP, c.TIME_DAYS, c.EVENT),
+    (*_FIT, c.PATIENT_ID, c.LOG_HAZARD, c.RISK_GROUP, c.TIME_DAYS, c.EVENT, c.IS_UNCERTAIN),
     key=("cohort", "model", "patient_id"),
 )
 NESTED_CHOICES = Table(
@@ -53,6 +55,7 @@ _TABLES = (NESTED_SCORES, NESTED_CHOICES, NESTED_HAZARDS)
         *data.DISCOVERY_TABLES,
         *data.ARM_TABLES,
         *CHOICE_TABLES,
+        ATLAS,
         TRAINING_COVARIATES,
         CHOSEN_MODEL,
         BASELINE_MODELS,
@@ -106,6 +109,12 @@ def _score(work: Work, model: str, design: data.Design, fold: str) -> dict[Table
         )
     except NotEstimableError as error:
         raise NotEstimableError(f"No nested estimate. Without fold {fold}: {error}") from error
+    if design.has_hpcs:
+        weights = (chosen.model.beta / chosen.model.sd)[len(design.terms) :]
+        compositions = data.pinned_compositions(work, design.cohort, atlas)
+        scores = with_certainty(
+            work, scores, compositions, resolution, weights, chosen.high_risk_above
+        )
     choice = {"resolution": resolution if design.has_hpcs else None, "alpha": chosen.alpha}
     frames = {
         NESTED_SCORES: scores,

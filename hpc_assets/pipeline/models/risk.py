@@ -9,6 +9,7 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.drift.tables import BESIDE_SCORES, SLIDE_DRIFT
+from hpc_assets.pipeline.hpcs.atlas import ATLAS
 from hpc_assets.pipeline.hpcs.compositions import HPC_COMPOSITIONS, clr_of
 from hpc_assets.pipeline.inputs.covariates import covariates_of
 from hpc_assets.pipeline.inputs.intake import COVARIATES, PATIENTS, SLIDES
@@ -20,6 +21,7 @@ from hpc_assets.pipeline.models.fitted import (
     Fitted,
     baselines,
     hpc_models,
+    with_certainty,
 )
 from hpc_assets.pipeline.models.thresholds import RISK_THRESHOLDS
 from hpc_assets.survival.design import Term, design_matrix
@@ -40,6 +42,7 @@ RISK_SCORES = Table(
         c.LOG_HAZARD,
         c.RISK_GROUP,
         Column("is_training", "BOOLEAN", "The model was fitted on this patient's outcome."),
+        c.IS_UNCERTAIN,
     ),
     key=("cohort", "fold", "model", "patient_id"),
     added=(RELEASE, *BESIDE_SCORES),
@@ -51,6 +54,7 @@ RISK_SCORES = Table(
     writes=(RISK_SCORES,),
     reads=(
         HPC_COMPOSITIONS,
+        ATLAS,
         *HPC_MODEL_TABLES,
         *BASELINE_TABLES,
         RISK_THRESHOLDS,
@@ -91,6 +95,9 @@ def _score(work: Work, model: Fitted, patients: pl.DataFrame) -> pl.DataFrame:
         x[:, ~is_hpc] = _covariates(work, model, patients)
     is_known = np.isnan(x).sum(axis=1) == 0
     scores = with_risk(patients.filter(is_known), cox.log_hazard(x[is_known]), threshold)
+    if is_hpc.any():
+        weights = (cox.beta / cox.sd)[is_hpc]
+        scores = with_certainty(work, scores, compositions, model.resolution, weights, threshold)
     return scores.with_columns(
         model=pl.lit(model.name), is_training=pl.col("patient_id").is_in(seen)
     )

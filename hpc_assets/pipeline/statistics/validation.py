@@ -72,7 +72,7 @@ def validation_scores(work: Work) -> None:
     scores = (
         work.read(RISK_SCORES)
         .filter(~pl.col("model").str.contains(":"))
-        .drop("fold", "is_training")
+        .drop("fold", "is_training", "is_uncertain")
         .join(follow_up(work, OUTCOMES), on=_PATIENT)
     )
     discovery = work.study.discovery
@@ -82,7 +82,7 @@ def validation_scores(work: Work) -> None:
     )
     others = work.read(PATIENTS).filter(pl.col("cohort") != discovery)
     sites = pl.concat([work.read(TRAINING_PATIENTS), others]).select(*_PATIENT, site_stratum="site")
-    nested = work.read(NESTED_SCORES).join(sites, on=_PATIENT, how="left")
+    nested = work.read(NESTED_SCORES).drop("is_uncertain").join(sites, on=_PATIENT, how="left")
     work.write_parts(
         VALIDATION_SCORES,
         [

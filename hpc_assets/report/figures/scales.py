@@ -20,8 +20,9 @@ _MODELS = {
     "hpc": (colours.BLUE, "o"),
     "clinical": (colours.ORANGE, "s"),
     "site": (colours.GREY, "D"),
+    "combined": (colours.INK, "P"),
 }
-_ARM_COLOURS = (colours.GREEN, colours.PURPLE, colours.SKY, colours.RED, colours.INK)
+_ARM_COLOURS = (colours.GREEN, colours.PURPLE, colours.SKY, colours.RED)
 _RATIO_STEPS = ((1, 1.25, 1.5, 2, 3, 4, 5, 6, 8), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,))
 
 

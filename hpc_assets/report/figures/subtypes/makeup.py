@@ -44,7 +44,13 @@ def makeup_drawings(results: Results) -> Iterator[Drawing]:
         yield drawing(
             results,
             partial(
-                draw_heatmap, cells, "Enrichment (log2)", marks, pl.DataFrame(), results.labels
+                draw_heatmap,
+                cells,
+                "Enrichment (log2)",
+                marks,
+                pl.DataFrame(),
+                results.labels,
+                results.marks,
             ),
             name=f"subtype_hpcs_{cohort}",
             title=f"The HPCs of each subtype in {cohort}",

@@ -13,8 +13,8 @@ scores AS (
 )
 SELECT
     s.cohort, s.patient_id, s.model, s.log_hazard, high_risk_above, s.risk_group, is_training,
-    n.log_hazard AS nested_log_hazard, n.risk_group AS nested_risk_group, held_out_fold, release,
-    is_unusual, drift, batch_shift
+    s.is_uncertain, n.log_hazard AS nested_log_hazard, n.risk_group AS nested_risk_group,
+    n.is_uncertain AS nested_is_uncertain, held_out_fold, release, is_unusual, drift, batch_shift
 FROM scores s
 LEFT JOIN nested_scores n
     ON is_training AND (n.cohort, n.model, n.patient_id) = (fitted_on, s.model, trained_as)

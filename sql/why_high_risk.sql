@@ -1,7 +1,7 @@
 -- What each HPC adds to one patient's log hazard under the final models. Takes `--set patient=ID`.
 SELECT
-    cohort, patient_id, model, log_hazard, risk_group, is_training, hpc, shap, fraction,
-    typical_fraction, caution, label
+    cohort, patient_id, model, log_hazard, risk_group, is_uncertain, is_training, hpc, shap,
+    fraction, typical_fraction, caution, label
 FROM final.shap_values
 JOIN final.risk_scores USING (cohort, patient_id, model)
 JOIN final.hpc_compositions USING (cohort, patient_id, hpc)

@@ -66,6 +66,13 @@ PER_PATIENT = Table(
             True,
         ),
         Column(
+            "is_uncertain",
+            "BOOLEAN",
+            "The score rests on too few tiles to be sure of its risk group. It is null without a "
+            "score, and for a score that release 0.6.0 computed.",
+            True,
+        ),
+        Column(
             "score_kind",
             "VARCHAR",
             "`nested` if the final model was fitted on the patient's outcome: the score is then "

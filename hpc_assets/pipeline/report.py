@@ -19,7 +19,7 @@ from hpc_assets.pipeline.hpcs import (
 from hpc_assets.pipeline.images import tiles
 from hpc_assets.pipeline.images.encoder import ENCODER
 from hpc_assets.pipeline.inputs import folds, intake, omics, training_set
-from hpc_assets.pipeline.models import cox, explanation, further_models, nested
+from hpc_assets.pipeline.models import cox, explanation, further_models, nested, risk
 from hpc_assets.pipeline.results import LOOK_VERSION, render, results_of
 from hpc_assets.pipeline.reviews import steps as reviews
 from hpc_assets.pipeline.statistics import biology, evaluation, horizons, interactions, risk_groups
@@ -57,7 +57,7 @@ REPORT = Table(
         *(artefacts.ARTEFACTS, artefacts.ARTEFACT_GALLERY, artefact_filter.SLIDE_ARTEFACTS),
         *(table for table in atlas.atlas.writes if table not in _TOO_LARGE),
         *(*resolution.resolution_scores.writes, *cox.model_selection.writes),
-        *(cox.COX_MODEL, nested.NESTED_CHOICES),
+        *(cox.COX_MODEL, nested.NESTED_CHOICES, nested.NESTED_SCORES, risk.RISK_SCORES),
         *(further_models.BASELINE_MODELS, further_models.BASELINE_TERMS, further_models.ARM_MODELS),
         *(maps.UMAP, maps.PAGA, maps.SUPER_CLUSTERS, gallery.HPC_GALLERY),
         *(robustness.HPC_STABILITY, robustness.HPC_OWNERSHIP),

@@ -8,6 +8,7 @@ import pytest
 
 from hpc_assets.cli.query import print_query
 from hpc_assets.cli.trace import print_trace, trace_patient
+from hpc_assets.cli.trace_text import print_patient
 from hpc_assets.defs.instance import open_instance
 from hpc_assets.defs.running import Request, bring_up_to_date
 from hpc_assets.errors import StudyError
@@ -105,3 +106,18 @@ def test_an_unscored_patient_gets_the_reason_and_a_stage_its_run(finished_study,
     with open_instance(study.open()[0]) as instance:
         (record,) = instance.fetch_materializations(dg.AssetKey("slides"), limit=2).records
     assert (stage["address"], stage["run_id"]) == ("slides[a]", record.run_id)
+
+
+def test_a_trace_warns_of_each_risk_group_that_rests_on_too_few_tiles(finished_study, capsys):
+    (trace,) = trace_patient(*finished_study.open(), "SYN-H001", None)
+    flags = "SELECT model, is_uncertain FROM {} WHERE patient_id = 'SYN-H001'"
+    for name, table in {"": "final.risk_scores", "nested_": "nested_scores"}.items():
+        found = {score["model"]: score[f"{name}is_uncertain"] for score in trace["scores"]}
+        assert found == dict(finished_study.sql(flags.format(table)))
+    for score in trace["scores"]:
+        score["is_uncertain"] = score["model"] == "combined"
+        score["nested_is_uncertain"] = score["model"] == "hpc"
+    print_patient(trace, [])
+    text = capsys.readouterr().out
+    assert "too few tiles to be sure of the risk group under combined." in text
+    assert "too few tiles to be sure of the nested risk group under hpc." in text

@@ -19,7 +19,7 @@ from tests.feature_files import write_trident
 from tests.study_folder import StudyFolder
 
 TISSUES = np.random.default_rng(0).normal(size=(24, 16)) * 3
-SCORE = "log_hazard, risk_group"
+SCORE = "log_hazard, risk_group, is_uncertain"
 NESTED = f"SELECT patient_id, {SCORE} FROM nested_scores WHERE model = 'hpc' ORDER BY ALL"
 NEEDED = ("risk_scores", "nested_scores", "outcomes")
 
@@ -37,11 +37,15 @@ def write_outcomes(folder, names, seed):
 
 
 def noise_study(folder):
-    """Patient h60 has no outcome, a2 has too few tiles, and `nobody` has no slide."""
+    """Patient h60 has no outcome, a2 has too few tiles, and `nobody` has no slide.
+
+    Only a few patients have enough tiles to be sure of their risk group.
+    """
     home, away = [f"h{n}" for n in range(61)], ["a0", "a1", "a2"]
+    tiles = {"a2": 3, "a0": 1500, "h58": 1500, "h59": 1500}
     for seed, name in enumerate(home + away):
         cohort = "home" if name in home else "away"
-        write_slide(folder / cohort / f"{name}.h5", seed, 3 if name == "a2" else 60)
+        write_slide(folder / cohort / f"{name}.h5", seed, tiles.get(name, 60))
     write_outcomes(folder / "home", [*home[:60], "nobody"], 0)
     write_outcomes(folder / "away", [*away, "H1", "twin"], 1)
     study = StudyFolder(folder)
@@ -85,7 +89,7 @@ def shown(study):
 
 
 def score(row):
-    return row["score_kind"], row["log_hazard"], row["risk_group"]
+    return row["score_kind"], row["log_hazard"], row["risk_group"], row["is_uncertain"]
 
 
 def test_on_noise_only_the_in_sample_risk_groups_separate_the_outcomes(noise):
@@ -108,8 +112,9 @@ def test_training_patients_have_their_nested_score_and_the_others_the_final_one(
     assert {name: score(row) for name, row in rows.items()} == {
         **{name: ("nested", *rest) for name, *rest in nested},
         **{name: ("unseen", *rest) for name, *rest in unseen},
-        "a2": ("unseen", None, None),
+        "a2": ("unseen", None, None, None),
     }
+    assert {row["is_uncertain"] for row in rows.values()} == {True, False, None}
     assert (rows["h60"]["time_days"], rows["h60"]["event"]) == (None, None)
     assert (rows["a2"]["n_tiles"], rows["a2"]["age"], rows["a2"]["event"]) == (3, 60, True)
     assert {row["release"] for row in rows.values()} == {"r1"}
@@ -119,9 +124,9 @@ def test_training_patients_have_their_nested_score_and_the_others_the_final_one(
 
 def test_a_run_that_is_half_done_shows_everyone_and_no_in_sample_score(noise):
     assert noise.at_start.keys() == noise.half_done.keys() == shown(noise).keys()
-    assert {score(row) for row in noise.at_start.values()} == {("unseen", None, None)}
+    assert {score(row) for row in noise.at_start.values()} == {("unseen", None, None, None)}
     assert noise.at_start["h0"]["time_days"] == shown(noise)["h0"]["time_days"] > 0
-    assert {score(noise.half_done[f"h{n}"]) for n in range(60)} == {("nested", None, None)}
+    assert {score(noise.half_done[f"h{n}"]) for n in range(60)} == {("nested", None, None, None)}
     assert noise.half_done["a0"] == shown(noise)["a0"]
 
 
@@ -136,7 +141,10 @@ def test_a_training_patient_is_known_again_by_id_or_by_bytes(noise, copy):
 
     copy.run("slides")
     pending = shown(copy)
-    assert (score(pending["later"]), pending["later"]["n_tiles"]) == (("unseen", None, None), 0)
+    assert (score(pending["later"]), pending["later"]["n_tiles"]) == (
+        ("unseen", None, None, None),
+        0,
+    )
     copy.run()
     rows = shown(copy)
     for name, trained_as in {"h0": "h0", "H1": "h1", "twin": "h2", "renamed": "h3"}.items():
@@ -195,6 +203,8 @@ def test_a_trace_gives_the_nested_score_or_says_there_is_none(finished_study, ca
     _, warning = " ".join(capsys.readouterr().out.split()).split("fitted on this patient's outcome")
     assert all(f"{log_hazard:.4g}" in warning for log_hazard in nested.values())
     fitted = {s["model"] for s in trace["scores"] if s["is_training"]}
+    is_uncertain = any(s["nested_is_uncertain"] for s in trace["scores"])
+    assert ("to be sure of the nested risk group" in warning) == is_uncertain
     assert ("no nested score" in warning) == (fitted != nested.keys())
 
 

@@ -93,3 +93,20 @@ def test_rare_values_are_pooled_and_a_study_without_outcomes_says_so():
 
 def test_the_header_names_the_software():
     assert f"Software: hpc-assets {version('hpc-assets')}" in page({}).text("header")
+
+
+def test_the_summary_counts_uncertain_scores_and_a_training_patients_is_the_nested_one():
+    def summary(nested):
+        final = [
+            {"patient_id": "a", "is_training": True, "is_uncertain": True},
+            {"patient_id": "b", "is_uncertain": False},
+            {"patient_id": "b", "is_uncertain": True, "model": "combined"},
+            {"patient_id": "c", "is_uncertain": False, "cohort": "away"},
+        ]
+        slides = [row | {"slide_id": str(at)} for at, row in enumerate(final)]
+        rows = [{"patient_id": name, "is_uncertain": nested} for name in ("a", "gone")]
+        return page({"slides": slides, "risk_scores": final, "nested_scores": rows}).text("summary")
+
+    assert "risk group: 1 of 2 (50%) in home; 0 of 1 (0%) in away. Other" in summary(True)
+    assert "None of the 3 scores checked" in summary(False)
+    assert "None of the 2 scores checked" in summary(None)

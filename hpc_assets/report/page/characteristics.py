@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from hpc_assets.report.figures.numbers import MISSING, count
 from hpc_assets.report.page.formats import fixed, percent, plain
-from hpc_assets.report.page.frames import cohort_names
+from hpc_assets.report.page.frames import Row, by_cohort, cohort_names
 from hpc_assets.report.results import Results
 from hpc_assets.survival.curves import kaplan_meier
 
@@ -58,6 +58,24 @@ def characteristics(results: Results) -> Characteristics | None:
         for at, (measure, cell) in enumerate(measures):
             lines.append(Line("" if at else trait, measure, list(map(cell, parts))))
     return Characteristics(cohorts, lines, not_given)
+
+
+def uncertain_scores(results: Results) -> list[Row]:
+    """Count, by cohort, the scores that rest on too few tiles to be sure of their risk group.
+
+    As in `final.per_patient`, a training patient's score is the nested one. A score from before
+    that flag existed is not among the `n_checked`.
+    """
+    unseen = results.read("risk_scores").filter(model="hpc", is_training=False)
+    nested = results.read("nested_scores").filter(model="hpc")
+    scores = pl.concat(part.select(*_KEY, "is_uncertain") for part in (unseen, nested))
+    counts = (
+        scores.join(results.read("slides"), on=_KEY, how="semi")
+        .drop_nulls("is_uncertain")
+        .group_by("cohort")
+        .agg(n_uncertain=pl.sum("is_uncertain"), n_checked=pl.len())
+    )
+    return by_cohort(results.study, counts).to_dicts()
 
 
 def median_follow_up(time: ArrayLike, event: ArrayLike) -> float | None:

@@ -17,7 +17,7 @@ from hpc_assets.report.page.absences import absences
 from hpc_assets.report.page.artefacts import artefact_pass
 from hpc_assets.report.page.biology import gsea_runs, immune_runs
 from hpc_assets.report.page.cards import hpc_cards
-from hpc_assets.report.page.characteristics import characteristics
+from hpc_assets.report.page.characteristics import characteristics, uncertain_scores
 from hpc_assets.report.page.drift import drift_checks
 from hpc_assets.report.page.flow import study_flow
 from hpc_assets.report.page.methods import values_used
@@ -62,6 +62,7 @@ def report_html(results: Results, pictures: Sequence[tuple[str, Drawing, bytes]]
         version=version("hpc-assets"),
         verdict=verdict(results),
         patients=characteristics(results),
+        uncertain=uncertain_scores(results),
         flow=study_flow(results),
         artefacts=artefact_pass(results),
         drift=drift_checks(results),

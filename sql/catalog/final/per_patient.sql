@@ -26,7 +26,7 @@ training AS (
     QUALIFY row_number() OVER (PARTITION BY cohort, patient_id ORDER BY preference, trained_as) = 1
 ),
 nested AS (
-    SELECT t.*, n.held_out_fold, n.log_hazard, n.risk_group
+    SELECT t.*, n.held_out_fold, n.log_hazard, n.risk_group, n.is_uncertain
     FROM training t
     LEFT JOIN main.nested_scores n
         ON n.model = 'hpc' AND n.cohort = t.trained_in AND n.patient_id = t.trained_as
@@ -45,6 +45,7 @@ SELECT
     cohort, patient_id, coalesce(p.site, s.site) AS site, age, sex, stage, arm, n_slides, n_tiles,
     coalesce(nested.log_hazard, unseen.log_hazard) AS log_hazard,
     coalesce(nested.risk_group, unseen.risk_group) AS risk_group,
+    coalesce(nested.is_uncertain, unseen.is_uncertain) AS is_uncertain,
     if(trained_as IS NOT NULL OR applied.is_training, 'nested', 'unseen') AS score_kind,
     held_out_fold, trained_as, endpoint, time_days, event,
     (SELECT release FROM main.releases WHERE is_served) AS release,

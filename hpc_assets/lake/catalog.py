@@ -1,11 +1,14 @@
 """`catalog.duckdb`: views over explicit file lists, built aside and renamed into place."""
 
+import html
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import duckdb
 import polars as pl
@@ -14,6 +17,7 @@ from pydantic import BaseModel
 from hpc_assets.lake.commit import Commit
 from hpc_assets.lake.duck import connect, select_files
 from hpc_assets.lake.files import digest, write_atomically
+from hpc_assets.lake.final_views import FINAL_VIEWS
 from hpc_assets.lake.generation import next_generation
 from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.journal import Journal
@@ -46,6 +50,12 @@ class Generation(BaseModel):
     published_at: datetime
     manifests: list[str]
     """Of the commits whose files it names. Paths are relative to the lake."""
+
+
+class _Document(NamedTuple):
+    file: str
+    stamps: dict[str, str]
+    """The text for each `<span data-stamp="NAME">` of a page."""
 
 
 def published(lake: Lake) -> Published:
@@ -88,7 +98,7 @@ def publish(lake: Lake, graph: Graph) -> None:
         statements = list(views(lake, graph, served, heads, name))
         frames = records(served, heads) | {RELEASES: release_records(all_releases(lake), name)}
         fingerprint = digest(statements, [frame.rows() for frame in frames.values()])
-        _lay_out(lake, _documents(served), _documents(last.commits))
+        _lay_out(lake, _documents(served, name), _documents(last.commits, last.release))
         if fingerprint == last.fingerprint and _is_in_place(lake, fingerprint):
             _refresh_live(lake, graph)
             return
@@ -153,22 +163,38 @@ def _record_generation(lake: Lake, commits: Iterable[Commit]) -> None:
 
 
 def _names(graph: Graph) -> list[str]:
-    return sorted(table.name for table in graph.writer)
+    return sorted([table.name for table in graph.writer] + [view.name for view in FINAL_VIEWS])
 
 
-def _documents(commits: Mapping[str, Commit]) -> dict[str, str]:
-    tables = (stored for commit in commits.values() for stored in commit.tables.values())
-    return {name: file for stored in tables for name, file in stored.documents.items()}
+def _documents(commits: Mapping[str, Commit], release: str | None) -> dict[str, _Document]:
+    """A page gets its release here, since one commit may be served under several, or none yet."""
+    documents = {}
+    for commit in commits.values():
+        stamps = {"date": f"{commit.committed_at:%Y-%m-%d}", "release": release or "none"}
+        for stored in commit.tables.values():
+            for name, file in stored.documents.items():
+                documents[name] = _Document(file, stamps if name.endswith(".html") else {})
+    return documents
 
 
-def _lay_out(lake: Lake, documents: Mapping[str, str], before: Mapping[str, str]) -> None:
+def _lay_out(
+    lake: Lake, documents: Mapping[str, _Document], before: Mapping[str, _Document]
+) -> None:
     """Copies under steady names, for links and bookmarks."""
     for name in before.keys() - documents.keys():
         (lake.root / name).unlink(missing_ok=True)
-    for name, file in documents.items():
-        is_due = before.get(name) != file or not (lake.root / name).exists()
-        if is_due and (lake.root / file).exists():
-            write_atomically(lake.root / name, (lake.root / file).read_bytes())
+    for name, document in documents.items():
+        is_due = before.get(name) != document or not (lake.root / name).exists()
+        if is_due and (source := lake.root / document.file).exists():
+            write_atomically(lake.root / name, _stamped(source.read_bytes(), document.stamps))
+
+
+def _stamped(content: bytes, stamps: Mapping[str, str]) -> bytes:
+    for name, text in stamps.items():
+        if blank := re.search(f'<span data-stamp="{name}">([^<]*)'.encode(), content):
+            start, end = blank.span(1)
+            content = content[:start] + html.escape(text).encode() + content[end:]
+    return content
 
 
 def _database(

@@ -15,6 +15,7 @@ def test_the_report_holds_every_figure_and_each_is_saved_twice(finished_study):
         *files,
         *(f.with_suffix(".svg") for f in files),
     }
+    assert re.search(r'"date">\d{4}-\d\d-\d\d</span> · Release: <[^>]*>r1</span>', page)
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", page)
 
 

@@ -5,7 +5,7 @@ WITH terms AS (
     SELECT cohort, model, hpc, beta, mean, sd FROM final.arm_terms
 )
 SELECT
-    cohort, patient_id, model, resolution, hpc, n_tiles, fraction, clr, mean, sd, beta,
+    cohort, patient_id, model, resolution, hpc, n_tiles, fraction, vote_fraction, clr, mean, sd, beta,
     beta * (clr - mean) / sd AS contribution, caution, label
 FROM final.hpc_compositions JOIN terms USING (hpc)
 LEFT JOIN final.hpc_cautions USING (hpc)

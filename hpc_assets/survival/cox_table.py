@@ -55,7 +55,8 @@ def cox_table(
     times, events = as_outcomes(time, event, covariates.height)
     stratum = as_strata(strata, covariates.height)
     chosen = adjustment(covariates, times, events, stratum, references)
-    times, events, stratum = (each[chosen.is_complete] for each in (times, events, stratum))
+    complete = chosen.is_complete
+    times, events, stratum = times[complete], events[complete], stratum[complete]
     # Standardising makes the checks on the fit independent of each covariate's units.
     scaled = standardise(np.hstack([each.x for each in chosen.covariates]))
     beta, se, _ = _fit(scaled.values, times, events, stratum)

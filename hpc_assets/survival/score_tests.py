@@ -74,8 +74,8 @@ def score_test(
     if covariates is not None and covariates.width:
         x = design.design_matrix(covariates, design.all_terms(covariates))
     is_complete = ~np.isnan(x).any(axis=1)
-    z, times, events, stratum = (each[is_complete] for each in (z, times, events, stratum))
-    full, chi2 = _fit_with(z, standardise(x[is_complete]).values, times, events, stratum)
+    z, x, events = z[is_complete], standardise(x[is_complete]).values, events[is_complete]
+    full, chi2 = _fit_with(z, x, times[is_complete], events, stratum[is_complete])
     factor = 1 if folds is None else VARIANCE_FACTOR
     low, high = wald_interval(full.beta[0], full.se[0] * factor**0.5)
     return ScoreTest(

@@ -147,10 +147,12 @@ def test_a_training_patient_is_known_again_by_id_or_by_bytes(noise, copy):
     )
     copy.run()
     rows = shown(copy)
-    for name, trained_as in {"h0": "h0", "H1": "h1", "twin": "h2", "renamed": "h3"}.items():
+    for name, trained_as in {"h0": "h0", "twin": "h2", "renamed": "h3"}.items():
         assert score(rows[name]) == score(pending[name]) == score(before[trained_as])
         assert (rows[name]["trained_as"], rows[name]["event"]) == (trained_as, True)
     assert "h3" not in rows
+    # Another cohort's id may be someone else's.
+    assert (score(rows["H1"]), rows["H1"]["trained_as"]) == (("nested", None, None, None), "h1")
     # Their outcomes came after the fit.
     for name in ("later", "h60"):
         assert (rows[name]["score_kind"], rows[name]["event"]) == ("unseen", True)

@@ -10,13 +10,13 @@ import polars as pl
 
 from hpc_assets.report.figures.colours import BLUE, INK, MUTED, RED
 from hpc_assets.report.figures.forest import WIDEST_LABEL, Row, forest
+from hpc_assets.report.figures.labels import explain_marks, marked_name
 from hpc_assets.report.figures.listing import (
     ADJUSTMENTS,
     KINDS,
     by_model,
     drawing,
     endpoint_name,
-    hpc_name,
     in_adjustment_order,
     in_order,
     model_name,
@@ -141,7 +141,7 @@ def interaction_drawings(results: Results) -> Iterator[Drawing]:
         arms, last = model.removeprefix("hpc:"), shown.row(-1, named=True)
         yield drawing(
             results,
-            partial(draw_interactions, shown.select(_TESTS), results.labels),
+            partial(draw_interactions, shown.select(_TESTS), results.labels, results.marks),
             name=f"arm_interactions_{cohort}_{model}",
             title=f"Interaction with the arm in {cohort}: {arms}",
             subtitle=f"{endpoint_name(results)}, {counted(last['n_patients'], 'patient')}, "
@@ -154,12 +154,12 @@ def interaction_drawings(results: Results) -> Iterator[Drawing]:
 
 
 def draw_interactions(
-    tests: pl.DataFrame, labels: Mapping[int, str], *, heading: Heading
+    tests: pl.DataFrame, labels: Mapping[int, str], marks: Mapping[int, str], *, heading: Heading
 ) -> Figure:
     sheet = Sheet(heading)
     rows = [
         Row(
-            ("Risk score" if hpc is None else hpc_name(hpc, labels, WIDEST_LABEL),),
+            ("Risk score" if hpc is None else marked_name(hpc, labels, marks, WIDEST_LABEL),),
             (number(arm), number(other), with_interval(ratio, low, high), p_value(p), p_value(q)),
             ratio,
             low,
@@ -170,4 +170,5 @@ def draw_interactions(
     ]
     header = Row(("Term",), ("HR, arm", "HR, reference", "Ratio (95% CI)", "p", "q"))
     forest(sheet, header, rows, axis="Ratio of hazard ratios (log scale)", null=1, log=True)
+    explain_marks(sheet, marks, tests["hpc"].drop_nulls())
     return sheet.finish()

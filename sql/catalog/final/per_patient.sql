@@ -30,6 +30,8 @@ nested AS (
     FROM training t
     LEFT JOIN main.nested_scores n
         ON n.model = 'hpc' AND n.cohort = t.trained_in AND n.patient_id = t.trained_as
+        -- An id alone may name someone else in another cohort, who must not get this score.
+        AND (t.cohort = t.trained_in OR preference = 2)
 ),
 applied AS (
     FROM final.risk_scores WHERE model = 'hpc'

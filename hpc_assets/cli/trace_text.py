@@ -102,9 +102,9 @@ def _print_hpcs(terms: list[Row]) -> None:
         by_model[term["model"]].append(term)
     for model, own in by_model.items():
         title = f"Model {model}: each HPC contributes beta * (clr - mean) / sd"
-        _table(
-            title, own, "hpc", "n_tiles", "fraction", "clr", "mean", "sd", "beta", "contribution"
-        )
+        # The CLR is of the votes wherever the atlas counts them.
+        share = "fraction" if own[0]["vote_fraction"] is None else "vote_fraction"
+        _table(title, own, "hpc", "n_tiles", share, "clr", "mean", "sd", "beta", "contribution")
         print(f"Their sum is the log hazard, {sum(term['contribution'] for term in own):.4g}.")
     if any(term["caution"] for term in terms):
         print(wrapped(_CAUTIONS))

@@ -35,8 +35,8 @@ RISK_GROUP = Column(
 IS_UNCERTAIN = Column(
     "is_uncertain",
     "BOOLEAN",
-    "The score rests on too few tiles to be sure of its risk group. Null for a model without HPCs, "
-    "and for a nested score that release 0.6.0 fitted.",
+    "The patient has too few tiles, for a score so near the threshold, to be sure of the risk "
+    "group. Null for a model without HPCs, and for a nested score that release 0.6.0 fitted.",
 ).later()
 TIME_DAYS = Column("time_days", "DOUBLE", "Days to the event, or to the last follow-up.")
 EVENT = Column("event", "BOOLEAN", "True if the event happened, false if censored.")

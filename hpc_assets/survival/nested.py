@@ -12,7 +12,7 @@ from hpc_assets.study.folds import Folds
 from hpc_assets.survival.cox import RidgeCox, fit_ridge_cox, penalties_of, standardise
 from hpc_assets.survival.dealing import inner_folds
 from hpc_assets.survival.efron import Floats
-from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.inference import LEAST_EVENTS, Z_95
 from hpc_assets.survival.selection import Search, ranked_alphas, score_held_out
 
 
@@ -110,7 +110,7 @@ def is_group_uncertain(
     slopes = (weights - weights.mean()) / (counts / counts.sum(axis=1, keepdims=True) + added_share)
     slopes -= (shares * slopes).sum(axis=1, keepdims=True)
     error = np.sqrt((shares * slopes**2).sum(axis=1) / counts.sum(axis=1))
-    return np.asarray(np.abs(margins) < 1.96 * error)
+    return np.asarray(np.abs(margins) < Z_95 * error)
 
 
 def why_not_converged(events: int, alpha: float) -> str:

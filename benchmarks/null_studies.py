@@ -1,18 +1,22 @@
 """How often the survival tests call a synthetic image score that adds nothing.
 
-    python -m benchmarks.null_studies DESIGN STUDIES
+    python -m benchmarks.null_studies DESIGN STUDIES [site]
 
-Each study has 400 patients from 12 sites of unequal size, about 150 events, 15 image features and
-3 clinical covariates. The models are chosen and scored by the product's own nested search.
+Unless its design says otherwise, a study has 400 patients from 12 sites of unequal size, about 150
+events, 15 image features and 3 clinical covariates. The models are chosen and scored by the
+product's own nested search. With `site`, only the comparisons with the site are made.
 """
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 import polars as pl
 
+from hpc_assets.errors import NotEstimableError
 from hpc_assets.study.folds import Folds
 from hpc_assets.survival.cox import alpha_grid
 from hpc_assets.survival.curves import log_rank
@@ -23,13 +27,14 @@ from hpc_assets.survival.evaluation import (
     c_difference,
     c_difference_to_site,
     harrell_c,
+    has_pairs_within_site,
 )
 from hpc_assets.survival.nested import score_fold
-from hpc_assets.survival.score_tests import score_test
+from hpc_assets.survival.score_tests import beats_site, score_test
 from hpc_assets.survival.selection import Search
 from hpc_assets.survival.shared_training import corrected_p, widened
 
-_PATIENTS, _SITES, _FEATURES, _COVARIATES, _DRAWS = 400, 12, 15, 3, 100
+_FEATURES, _COVARIATES, _DRAWS = 15, 3, 100
 _SEARCH = Search(alpha_grid(1e-3, 1e4, 8))
 
 
@@ -39,6 +44,13 @@ class Design(NamedTuple):
     by_covariates: float = 0
     """How strongly the clinical covariates move both."""
     folds_by: Literal["patient", "site"] = "patient"
+    patients: int = 400
+    sites: int = 12
+    has_equal_sites: bool = False
+    noise: float = 1
+    """The standard deviation of each image feature's own noise."""
+    is_external: bool = False
+    """Nothing is fitted: the score is the site's trait that moves the hazard, plus noise."""
 
 
 DESIGNS = {
@@ -47,26 +59,33 @@ DESIGNS = {
     "held_out_sites": Design(by_site=1, folds_by="site"),
     "covariates": Design(by_covariates=1),
     "both": Design(by_site=1, by_covariates=1),
+    "small_sites": Design(by_site=1, sites=40, has_equal_sites=True),
+    "small_sites_external": Design(
+        by_site=1, sites=40, has_equal_sites=True, noise=0.1, is_external=True
+    ),
+    "60_patients_20_sites": Design(patients=60, sites=20, has_equal_sites=True),
+    "60_patients_40_sites": Design(patients=60, sites=40, has_equal_sites=True),
 }
 
 
 def null_study(design: Design, seed: int) -> tuple[pl.DataFrame, Floats, Floats]:
     """The patients with their folds, their image features and their covariates."""
-    random, sizes = np.random.default_rng(seed), 1 / np.arange(2, _SITES + 2)
-    site = random.choice(_SITES, _PATIENTS, p=sizes / sizes.sum())
-    clinical = random.normal(size=(_PATIENTS, _COVARIATES))
-    stains = random.normal(size=(_SITES, _FEATURES))
-    x = random.normal(size=(_PATIENTS, _FEATURES)) + design.by_site * stains[site]
+    random, n = np.random.default_rng(seed), design.patients
+    sizes = np.ones(design.sites) if design.has_equal_sites else 1 / np.arange(2, design.sites + 2)
+    site = random.choice(design.sites, n, p=sizes / sizes.sum())
+    clinical = random.normal(size=(n, _COVARIATES))
+    stains = random.normal(size=(design.sites, _FEATURES))
+    x = random.normal(0, design.noise, (n, _FEATURES)) + design.by_site * stains[site]
     x += design.by_covariates * clinical @ random.normal(0, 0.5, (_COVARIATES, _FEATURES))
     log_hazard = design.by_site * 0.5 * stains[site, 0]
     log_hazard += design.by_covariates * 0.4 * clinical.sum(axis=1)
     death = 1000 * random.exponential(np.exp(-log_hazard))
-    censored = random.uniform(0, 1000, _PATIENTS)
+    censored = random.uniform(0, 1000, n)
     patients = pl.DataFrame(
         {
-            "patient_id": [f"{number:03}" for number in range(_PATIENTS)],
+            "patient_id": [f"{number:03}" for number in range(n)],
             "site": site.astype(str),
-            "stage": pl.Series([None] * _PATIENTS, dtype=pl.String),
+            "stage": pl.Series([None] * n, dtype=pl.String),
             "time_days": np.ceil(np.minimum(death, censored)),
             "event": death < censored,
         }
@@ -75,18 +94,52 @@ def null_study(design: Design, seed: int) -> tuple[pl.DataFrame, Floats, Floats]
     return patients.with_columns(fold=pl.col("patient_id").replace_strict(dealt)), x, clinical
 
 
-def calls(design: Design, seed: int) -> Iterator[tuple[str, bool]]:
+def _nested(
+    design: Design, seed: int, patients: pl.DataFrame, features: Floats, n_clinical: int = 0
+) -> pl.DataFrame:
+    folds = Folds(by=design.folds_by)
+    return pl.concat(
+        score_fold(patients, features, fold, _SEARCH, folds, seed, n_clinical)[1]
+        for fold in patients["fold"].unique().sort()
+    ).sort("patient_id")
+
+
+def _site_calls(scores: pl.DataFrame, seed: int, is_nested: bool) -> Iterator[tuple[str, bool]]:
+    """What the C-index within site and the check `image_beats_site` make of the scores."""
+    time, event, score, site = scores["time_days", "event", "log_hazard", "site"]
+    fold = scores["fold"] if is_nested else None
+    strata = site if fold is None else fold + "/" + site
+    has_c_index, low, high = has_pairs_within_site(time, event, strata), 0.0, 1.0
+    if has_c_index:
+        c_index = harrell_c(time, event, score, strata)
+        limits = bootstrap_c(time, event, score, seed, _DRAWS, strata)
+        assert c_index is not None
+        assert limits
+        low, high = widened(c_index, *limits) if is_nested else limits
+    yield "has a C within site", has_c_index
+    yield "C within site", not low <= 0.5 <= high
+
+    test, found = None, c_difference_to_site(time, event, score, site, seed, _DRAWS, fold)
+    if found is None:
+        raise RuntimeError(f"Study {seed} has no pair of patients to compare.")
+    with suppress(NotEstimableError):
+        test = score_test(time, event, score, folds=fold, strata=site)
+    yield "leads the site alone", found[0] > 0
+    yield "clearly leads the site alone", widened(*found, (-1, 1))[0] > 0
+    yield "beats the site", beats_site(test, found[0])
+
+
+def calls(design: Design, seed: int, only_site: bool = False) -> Iterator[tuple[str, bool]]:
     """Whether each test is significant at 5%, or each 95% interval leaves out no effect."""
     patients, x, clinical = null_study(design, seed)
-
-    def nested(features: Floats, n_clinical: int = 0) -> pl.DataFrame:
-        folds = Folds(by=design.folds_by)
-        return pl.concat(
-            score_fold(patients, features, fold, _SEARCH, folds, seed, n_clinical)[1]
-            for fold in patients["fold"].unique().sort()
-        ).sort("patient_id")
-
+    if design.is_external:
+        yield from _site_calls(patients.with_columns(log_hazard=x[:, 0]), seed, is_nested=False)
+        return
+    nested = partial(_nested, design, seed, patients)
     scores = nested(x)
+    yield from _site_calls(scores, seed, is_nested=True)
+    if only_site:
+        return
     time, event, score, fold, site = scores["time_days", "event", "log_hazard", "fold", "site"]
     fold_and_site, covariates = fold + "/" + site, pl.DataFrame(clinical)
     for name, strata, adjusted in (
@@ -101,17 +154,6 @@ def calls(design: Design, seed: int) -> Iterator[tuple[str, bool]]:
     p = corrected_p(log_rank(time, event, scores["risk_group"], fold_and_site).p)
     yield "log-rank within site", p < 0.05
 
-    c_index = harrell_c(time, event, score, fold_and_site)
-    limits = bootstrap_c(time, event, score, seed, _DRAWS, fold_and_site)
-    lead = c_difference_to_site(time, event, score, site, seed, _DRAWS, fold)
-    if c_index is None or limits is None or lead is None:
-        raise RuntimeError(f"Study {seed} has no pair of patients to compare.")
-    low, high = widened(c_index, *limits)
-    yield "C within site", not low <= 0.5 <= high
-    yield "leads the site yardstick", lead[0] > 0
-    # The yardstick is at least 0.5, so a model that clearly leads it is also above chance.
-    yield "beats the site", lead[0] > 0 and (widened(*lead, (-1, 1))[0] > 0 or low > 0.5)
-
     if design.by_covariates and not design.by_site:
         combined = nested(np.hstack([clinical, x]), _COVARIATES)["log_hazard"]
         gain = c_difference(
@@ -123,11 +165,11 @@ def calls(design: Design, seed: int) -> Iterator[tuple[str, bool]]:
         yield "gain in C below 0", high < 0
 
 
-def main(name: str, studies: int) -> None:
-    found = pl.DataFrame([dict(calls(DESIGNS[name], seed)) for seed in range(studies)])
+def main(name: str, studies: int, only_site: bool) -> None:
+    found = pl.DataFrame([dict(calls(DESIGNS[name], seed, only_site)) for seed in range(studies)])
     for test, share in found.mean().row(0, named=True).items():
-        print(f"{name:<16}{test:<44}{share:.1%} of {studies}")
+        print(f"{name:<24}{test:<44}{share:.1%} of {studies}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), only_site=sys.argv[3:] == ["site"])

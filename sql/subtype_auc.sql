@@ -1,4 +1,5 @@
 -- The subtype results to report: macro AUC, balanced accuracy and the lowest recall of a class.
+-- `accuracy` is the name that release 0.6.0 gave to `balanced_accuracy`, and stays for scripts.
 WITH recalls AS (
     SELECT cohort, variant, patient_group, min(accuracy) AS least_recall
     FROM subtype_class_evaluation
@@ -8,6 +9,7 @@ SELECT
     cohort, patient_group AS patients, n_patients AS n, n_classes AS classes,
     round(macro_auc, 3) AS macro_auc, round(auc_low, 3) AS low, round(auc_high, 3) AS high,
     -- A forest's accuracy on the patients that it was fitted on says nothing of new ones.
+    CASE WHEN NOT is_in_sample THEN round(average_accuracy, 3) END AS accuracy,
     CASE WHEN NOT is_in_sample THEN round(average_accuracy, 3) END AS balanced_accuracy,
     CASE WHEN NOT is_in_sample THEN round(least_recall, 3) END AS least_recall
 FROM subtype_evaluation

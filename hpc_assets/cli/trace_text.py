@@ -49,7 +49,7 @@ def _table(title: str, rows: Iterable[Row], *names: str) -> None:
 
 def _print_scores(scores: list[Row]) -> None:
     _table("Scores", scores, "model", "log_hazard", "high_risk_above", "risk_group", "is_training")
-    _warn_of_few_tiles(scores, "is_uncertain", "risk group")
+    _warn_if_uncertain(scores, "is_uncertain", "risk group")
     for score in scores[:1]:
         if score["is_unusual"]:
             print(f"Warning: a slide of theirs is unlike the training slides in {score['drift']}.")
@@ -78,14 +78,16 @@ def _print_nested(fitted: list[Row]) -> None:
     print(wrapped(text))
     title = "Nested scores, from models fitted without their fold. Compare these with the outcome"
     _table(title, nested, "model", "nested_log_hazard", "nested_risk_group", "held_out_fold")
-    _warn_of_few_tiles(nested, "nested_is_uncertain", "nested risk group")
+    _warn_if_uncertain(nested, "nested_is_uncertain", "nested risk group")
 
 
-def _warn_of_few_tiles(scores: list[Row], flag: str, group: str) -> None:
+def _warn_if_uncertain(scores: list[Row], flag: str, group: str) -> None:
     if models := ", ".join(score["model"] for score in scores if score[flag]):
-        print(
-            wrapped(f"Warning: they have too few tiles to be sure of the {group} under {models}.")
+        text = (
+            "Warning: their score is too near the threshold, for their number of tiles, to be sure "
+            f"of the {group} under {models}."
         )
+        print(wrapped(text))
 
 
 def _print_subtype(classes: list[Row]) -> None:

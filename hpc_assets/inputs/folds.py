@@ -86,7 +86,10 @@ def unlisted_patients(
 
 
 def _label(text: str) -> str:
-    """A column of whole numbers with gaps is often saved as decimals."""
+    """Return a fold's label in one spelling, so that `1` and `1.0` name the same fold.
+
+    A column of whole numbers with gaps is often saved as decimals.
+    """
     numbers = readings_of(text).values()
     return f"{min(numbers, key=abs):.15g}" if numbers else folded(text)
 

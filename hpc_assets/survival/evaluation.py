@@ -17,6 +17,8 @@ from hpc_assets.survival.risk_sets import (
 
 TIED_WITHIN = 1e-8
 """Scores this close are tied, as in scikit-survival."""
+_LEAST_EVENTS_WITHIN_SITE = 10
+"""With fewer, noise too often ranks every pair right, and then so does every bootstrap draw."""
 _MOST_COMPARED_DIRECTLY = 100_000
 """Pairs of patients. Beyond this, sorting is quicker than comparing them all."""
 _PRIOR_EVENTS = 5
@@ -48,6 +50,16 @@ def harrell_c_of_each(time: ArrayLike, event: ArrayLike, scores: ArrayLike) -> N
         halves += (columns[:outliving] < dying - TIED_WITHIN).sum(axis=0)
         halves += (columns[:outliving] <= dying + TIED_WITHIN).sum(axis=0)
     return halves / (2 * comparable if comparable else np.nan)
+
+
+def has_pairs_within_site(time: ArrayLike, event: ArrayLike, site_strata: ArrayLike) -> bool:
+    """Whether enough events for a C-index are outlived by a patient of their own stratum."""
+    stratum = as_strata(site_strata, np.size(time))
+    times, events = as_outcomes(time, event, len(stratum))
+    comparable = sum(
+        np.count_nonzero(risk_sets(times[at], events[at]).outliving) for at in members_of(stratum)
+    )
+    return bool(comparable >= _LEAST_EVENTS_WITHIN_SITE)
 
 
 def bootstrap_c(

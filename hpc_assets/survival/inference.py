@@ -12,6 +12,8 @@ from hpc_assets.survival.risk_sets import as_strata, members_of
 
 LEAST_EVENTS = 5
 """With fewer, a large-sample interval or test says nothing."""
+FEW_EVENTS = 20
+"""A model that is fitted or tested on fewer events is fragile."""
 
 Z_95 = NormalDist().inv_cdf(0.975)
 _LEAST_EIGENVALUE = 1e-8

@@ -41,6 +41,11 @@ class ScoreTest(NamedTuple):
     p: float
     """Its p-value, with that allowance."""
 
+    @property
+    def raises_hazard(self) -> bool:
+        """Whether both the interval and the test show that a higher score means a higher risk."""
+        return self.low is not None and self.low > 1 and self.p < 0.05
+
 
 class Slope(NamedTuple):
     slope: float
@@ -87,6 +92,16 @@ def score_test(
         chi2=chi2,
         p=chi2_p(chi2 / factor, 1),
     )
+
+
+def beats_site(within_site: ScoreTest | None, lead: float | None) -> bool:
+    """Whether a score has been shown to tell more than which site a patient came from.
+
+    `within_site` is its test stratified by site, and `lead` is its C-index less the site's own.
+    The test must pass, and the lead must be above 0 if it is known. A lead alone is not enough: a
+    score that knows only a trait of the sites can lead the noisy estimate of many small sites.
+    """
+    return within_site is not None and within_site.raises_hazard and (lead is None or lead > 0)
 
 
 def calibration_slope(

@@ -274,11 +274,31 @@ def test_a_score_that_knows_only_the_site_fails_the_check(tmp_path, run):
     pinned, away = (patients_of(name, 200, by_site=1, signal=0) for name in ("pinned", "away"))
     found = Run(tmp_path, pinned, away, steps=[evaluation])
     assert found.row("evaluation", "external")["c_low"] > 0.6
-    assert found.row("c_differences", "nested", baseline="site")["is_yardstick"]
+    assert found.row("c_differences", "nested", baseline="site")["is_cross_validated"]
     assert {each.subject for each in found.problems["image_beats_site"]} == {
         "hpc in home",
         "hpc in away",
     }
+
+
+def test_a_clear_lead_without_evidence_within_site_fails_the_check(tmp_path):
+    away = patients_of("away", 200, sites=100, by_site=0.04, signal=0)
+    # Each site has one patient in each arm, so no pair within an arm shares a site.
+    away = away.with_columns(
+        arm=(pl.int_range(200) // 100).cast(pl.String), hpc=0.04 * (pl.int_range(200) % 100)
+    )
+    found = Run(tmp_path, PINNED, away, steps=[evaluation])
+    assert found.row("c_differences", "external", baseline="site")["low"] > 0
+    (problem,) = found.problems["image_beats_site"]
+    assert problem.subject == "hpc in away"
+    assert "has not been shown to tell more than the site" in problem.message
+
+
+def test_sites_with_few_comparable_events_give_no_c_index_within_site(tmp_path):
+    pinned = patients_of("pinned", 60, sites=54).with_columns(held_out_fold=pl.lit("0"))
+    found = Run(tmp_path, pinned, steps=[evaluation]).row("evaluation", "nested")
+    assert found["n_events"] > 20
+    assert (found["c_within_site"], found["c_within_site_low"]) == (None, None)
 
 
 @pytest.mark.parametrize("sites", [0, 1])

@@ -4,13 +4,14 @@ import pytest
 
 from hpc_assets.pipeline.models import cox
 from hpc_assets.report.figures.robustness import with_marks
-from hpc_assets.report.page.verdict import FEW_EVENTS, Answer, verdict
+from hpc_assets.report.page.verdict import Answer, verdict
 from hpc_assets.report.results import Notes, Results
 from hpc_assets.study.bundle import Bundle
 from hpc_assets.study.model import Study
+from hpc_assets.survival.inference import FEW_EVENTS
 from tests.report.test_page import HOSTILE, NOTES, frame, page, whole_study
 
-YES, PARTLY, NOT_SHOWN, NO, NOT_TESTED = Answer
+YES, PARTLY, NOT_SHOWN, NO, NOT_TESTED, RANKED, IN_DOUBT = Answer
 GOOD, UNSURE, BAD = (0.7, 0.6, 0.8), (0.55, 0.5, 0.6), (0.3, 0.2, 0.4)
 LEADS, AHEAD, BEHIND, TRAILS = (0.1, 0.01, 0.2), (0.1, 0, 0.2), (0, -0.1, 0.1), (-0.1, -0.2, -0.01)
 RAISES, UNCLEAR, LOWERS = (1.5, 1.1, 2, 0.01), (1.2, 0.9, 1.6, 0.2), (0.5, 0.3, 0.8, 0.001)
@@ -98,26 +99,29 @@ def test_under_a_bundle_the_cohort_with_most_events_decides_and_not_the_best():
 @pytest.mark.parametrize(
     ("overall", "within", "over_site", "answer"),
     [
-        (GOOD, (), None, NOT_TESTED),
-        (GOOD, UNSURE, LEADS, YES),
-        (GOOD, GOOD, AHEAD, YES),
-        (GOOD, GOOD, None, YES),
-        (GOOD, GOOD, BEHIND, PARTLY),
-        (GOOD, GOOD, TRAILS, PARTLY),
-        (GOOD, UNSURE, AHEAD, NOT_SHOWN),
-        (GOOD, UNSURE, None, NOT_SHOWN),
-        (UNSURE, UNSURE, LEADS, NOT_SHOWN),
-        (GOOD, UNSURE, TRAILS, NO),
-        (GOOD, (), LEADS, YES),
+        (GOOD, None, None, NOT_TESTED),
+        (GOOD, RAISES, AHEAD, YES),
+        (GOOD, RAISES, None, YES),
+        (GOOD, RAISES, BEHIND, PARTLY),
+        (GOOD, RAISES, TRAILS, PARTLY),
+        (GOOD, UNCLEAR, LEADS, PARTLY),
+        (GOOD, LOWERS, LEADS, PARTLY),
+        (GOOD, None, LEADS, PARTLY),
+        (GOOD, UNCLEAR, AHEAD, NOT_SHOWN),
+        (GOOD, UNCLEAR, None, NOT_SHOWN),
+        (UNSURE, UNCLEAR, LEADS, NOT_SHOWN),
+        (GOOD, UNCLEAR, TRAILS, NO),
     ],
 )
 def test_against_the_site(overall, within, over_site, answer):
     leads = [lead("clinical", LEADS), lead("site", LEADS, **LATER)]
     leads += [lead("site", over_site)] if over_site else []
-    found = conclusions(evaluation=[c_index(overall, within)], c_differences=leads)
+    tests = [hazard("none", RAISES)] + ([hazard("site", within)] if within else [])
+    found = conclusions(evaluation=[c_index(overall)], c_differences=leads, score_tests=tests)
     assert found["site"].answer is answer
-    is_doubted = overall == GOOD and answer in (NOT_SHOWN, NO)
+    is_doubted = overall == GOOD and answer in (PARTLY, NOT_SHOWN, NO)
     assert ("may reflect the site" in text(found["hpcs"])) == is_doubted
+    assert (found["hpcs"].answer is IN_DOUBT) == is_doubted
 
 
 @pytest.mark.parametrize(
@@ -153,7 +157,9 @@ def test_against_the_clinical_model(overall, over_clinical, answer):
 )
 def test_whether_the_image_adds_to_the_clinical_data(tests, answer):
     rows = [hazard(*item) for item in tests.items()]
-    assert conclusions(score_tests=rows)["added"].answer is answer
+    found = conclusions(score_tests=rows)["added"]
+    assert found.answer is answer
+    assert ("has not been shown within a site" in found.statement) == (answer is PARTLY)
 
 
 def test_a_hazard_ratio_that_the_data_do_not_bound_is_not_printed():
@@ -194,6 +200,20 @@ def test_validation(external, later, answer):
     assert ("40 later patients of home" in text(found)) == (later is not None)
 
 
+@pytest.mark.parametrize(
+    ("sites", "within", "answer"), [(1, UNCLEAR, YES), (9, RAISES, YES), (9, UNCLEAR, PARTLY)]
+)
+def test_an_external_cohort_validates_only_if_the_image_beats_its_sites(sites, within, answer):
+    found = conclusions(
+        evaluation=[c_index(UNSURE), c_index(n_sites=sites, **AWAY)],
+        c_differences=[lead("site", LEADS, **AWAY)],
+        score_tests=[hazard("site", within) | AWAY],
+    )
+    assert found["validation"].answer is answer
+    assert ("more than the site in away" in text(found["validation"])) == (answer is PARTLY)
+    assert bool(found["hpcs"].hpcs) == ("pathways" in found) == (answer is YES)
+
+
 def test_later_patients_with_too_few_events_are_counted():
     notes = [Notes("evaluation", None, None, {"later_patients": 6, "later_events": 1}, {})]
     assert "The 6 later patients had too few" in text(conclusions(notes=notes)["validation"])
@@ -218,6 +238,30 @@ def test_calibration(limits, answer, phrase):
     assert ("3-year risks (the Brier score) is 0.125" in text(found)) == (answer is not NOT_TESTED)
 
 
+@pytest.mark.parametrize(
+    ("slope", "brier", "answer", "phrase"),
+    [
+        ({"low": 0.1, "high": 3}, {"brier": 0.205}, YES, "about the right size."),
+        ({"low": 0.1, "high": 0.6}, {"brier": 0.1}, PARTLY, "away with 20 events, the slope is"),
+        ({}, {"brier": 0.25}, PARTLY, "less accurate than one risk for everyone"),
+        ({}, {"brier": 0.25} | AWAY, PARTLY, "away with 20 events, the error"),
+    ],
+)
+def test_a_bad_external_slope_or_brier_score_lowers_the_calibration(slope, brier, answer, phrase):
+    good = {"low": 0.7, "high": 1.4}
+    found = conclusions(
+        evaluation=[c_index(), c_index(**AWAY)],
+        calibration_slopes=[good, good | slope | AWAY],
+        brier_scores=[brier | {"null_brier": 0.2}],
+    )["calibration"]
+    assert (found.answer, phrase in text(found)) == (answer, True)
+
+
+def test_a_huge_slope_has_no_decimal_places():
+    slopes = [{"slope": 12310.71, "low": -150.25, "high": 24771.67}]
+    assert "slope is 12,300 (" in text(conclusions(calibration_slopes=slopes)["calibration"])
+
+
 def test_hpcs_and_pathways_are_named_only_if_the_model_beats_chance():
     sets = [{"hpc": 2, "gene_set": "EMT", "nes": 2.0, "q_patient": 0.0}]
     null = conclusions(evaluation=[c_index(UNSURE)], gsea_results=sets)
@@ -230,13 +274,16 @@ def test_hpcs_and_pathways_are_named_only_if_the_model_beats_chance():
             (7, "lowers the predicted risk."),
             (2, "raises the predicted risk."),
         ]
-        assert (found["hpcs"].answer, found["pathways"].hpcs) == (YES, {2: "goes with higher EMT."})
+        assert (found["hpcs"].answer, found["pathways"].hpcs) == (
+            RANKED,
+            {2: "goes with higher EMT."},
+        )
     assert conclusions(hpc_importance=[])["hpcs"].answer is NOT_TESTED
 
 
 def test_a_marked_hpc_weakens_the_ranking():
     found = conclusions(hpc_stability=[{"hpc": 2, "jaccard": 0.2}])["hpcs"]
-    assert (found.answer, "A marked HPC" in text(found)) == (PARTLY, True)
+    assert (found.answer, "A marked HPC" in text(found)) == (IN_DOUBT, True)
 
 
 def test_pathways_rest_on_the_discovery_cohort_and_on_permuting_patients():
@@ -273,8 +320,8 @@ def test_the_ranking_of_a_model_that_may_be_noise_has_a_warning():
 
 
 def test_the_summary_shows_the_site_that_the_verdict_compares_with():
-    yardstick = lead("site", AHEAD, is_yardstick=True, baseline_c_index=0.601)
-    summary = page(whole_study() | {"c_differences": [yardstick]}).text("summary")
+    over_site = lead("site", AHEAD, is_cross_validated=True, baseline_c_index=0.601)
+    summary = page(whole_study() | {"c_differences": [over_site]}).text("summary")
     assert "among these patients) C-index 0.601. HPC model minus site: +0.100" in summary
     assert "There is no site-only baseline" not in summary
     assert "There is no site-only baseline" in page(whole_study()).text("summary")
@@ -284,6 +331,14 @@ def test_the_summary_gives_the_balanced_accuracy_beside_the_auc():
     row = {"is_main": True, "patient_group": "unseen", "macro_auc": 0.88, "average_accuracy": 0.41}
     shown = page({"subtype_evaluation": [row], "subtype_calls": [{}]})
     assert "macro AUC 0.880 and balanced accuracy 0.410 in 40 patients" in shown.text("summary")
+    assert "almost never" not in shown.text("summary")
+    classes = [
+        {"patient_group": "unseen", "subtype": name, "is_rarely_called": name != "CMS2"}
+        for name in ("CMS1", "CMS2", "CMS3")
+    ]
+    tables = {"subtype_evaluation": [row], "subtype_class_evaluation": classes}
+    summary = page(tables | {"subtype_calls": [{}]}).text("summary")
+    assert "unseen. CMS1 and CMS3 are almost never called." in summary
 
 
 @pytest.mark.parametrize(

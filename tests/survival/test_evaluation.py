@@ -6,7 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sksurv.metrics import concordance_index_censored
 
-from hpc_assets.survival.evaluation import bootstrap_c, c_difference, harrell_c, harrell_c_of_each
+from hpc_assets.survival.evaluation import (
+    bootstrap_c,
+    c_difference,
+    harrell_c,
+    harrell_c_of_each,
+    has_pairs_within_site,
+)
 
 
 @given(seed=st.integers(0, 2**32), patients=st.integers(20, 140), decimals=st.integers(0, 3))
@@ -132,3 +138,11 @@ def test_strata_of_one_patient_have_no_pairs():
 def test_refuses_a_missing_stratum(strata):
     with pytest.raises(ValueError, match="one group label"):
         harrell_c([1, 2], [1, 1], [2, 1], strata)
+
+
+def test_only_events_that_a_patient_of_the_same_site_outlives_count_within_site():
+    time, event, site = np.arange(20.0), np.ones(20), np.arange(20) // 2
+    assert has_pairs_within_site(time, event, site)
+    assert not has_pairs_within_site(np.r_[1, time[1:]], event, site)
+    assert not has_pairs_within_site(time, np.r_[0, event[1:]], site)
+    assert not has_pairs_within_site(time, event, np.r_[99, site[1:]])

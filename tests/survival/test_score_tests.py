@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import chi2
 
 from hpc_assets.errors import NotEstimableError
-from hpc_assets.survival.score_tests import calibration_slope, score_test
+from hpc_assets.survival.score_tests import beats_site, calibration_slope, score_test
 
 Z = 1.959963985
 SITE = np.arange(240) % 7
@@ -117,3 +117,26 @@ def test_a_score_that_follows_the_site_and_a_covariate_is_called_only_if_they_ar
         adjusted.append(score_test(*follow_up, folds=fold, strata=site, covariates=covariates).p)
     assert np.mean(np.less(plain, 0.05)) > 0.8
     assert np.mean(np.less(adjusted, 0.05)) <= 0.05
+
+
+def share_that_beats_the_site(patients, sites, by_site, signal, folds=None):
+    """Of 40 synthetic studies, in each of which the score is taken to lead the site."""
+    passes = []
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        site, image = random.integers(sites, size=patients), random.normal(size=patients)
+        trait = by_site * random.normal(size=sites)[site]
+        death = random.exponential(np.exp(-trait - signal * image))
+        end = random.uniform(0, 3, patients)
+        outcomes = np.minimum(death, end), death < end
+        test = score_test(*outcomes, trait + image, folds=folds, strata=site)
+        passes.append(beats_site(test, lead=0.1))
+    return np.mean(passes)
+
+
+def test_a_score_of_a_site_trait_seldom_beats_the_site():
+    assert share_that_beats_the_site(200, 20, by_site=1, signal=0) <= 0.075
+
+
+def test_a_good_score_usually_beats_the_site_in_a_small_study():
+    assert share_that_beats_the_site(60, 3, by_site=0, signal=1.15, folds=np.arange(60) % 5) >= 0.75

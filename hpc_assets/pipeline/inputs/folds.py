@@ -93,7 +93,10 @@ def _with_subtypes(work: Work, patients: pl.DataFrame) -> pl.DataFrame:
 
 
 def _pin_file(work: Work, patients: list[str]) -> dict[str, str]:
-    """Naming another file, sheet or column is a change of settings, and so needs no refit."""
+    """Pin the folds that the user's file lists, and return each listed patient's fold.
+
+    Naming another file, sheet or column is a change of settings, and so needs no refit.
+    """
     source, count = work.study.folds_file, work.study.folds.count
     if source is None:
         work.write(LISTED_FOLDS, LISTED_FOLDS.empty())
@@ -111,7 +114,7 @@ def _pin_file(work: Work, patients: list[str]) -> dict[str, str]:
 
 
 def _has_same_file(work: Work) -> bool:
-    """Also true if neither the last run nor this one has a file."""
+    """Whether the last run named the same file of folds as this one, or neither names any."""
     return work.previous is not None and work.previous.facts.get("file") == work.facts.get("file")
 
 

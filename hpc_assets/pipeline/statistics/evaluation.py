@@ -1,12 +1,13 @@
 """How well each model ranks patients, and whether it does so better than the baselines."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
-from hpc_assets.errors import Problem
+from hpc_assets.errors import NotEstimableError, Problem
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
@@ -26,8 +27,10 @@ from hpc_assets.survival.evaluation import (
     c_difference,
     c_difference_to_site,
     harrell_c,
+    has_pairs_within_site,
 )
 from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.score_tests import beats_site, score_test
 from hpc_assets.survival.shared_training import widened
 
 _CHECK = "cohorts_can_be_evaluated"
@@ -57,15 +60,22 @@ EVALUATION = Table(
             True,
         ),
         Column("c_low", "DOUBLE", "Start of the 95% bootstrap interval, widened if nested.", True),
-        Column("c_high", "DOUBLE", "Its end.", True),
+        Column("c_high", "DOUBLE", "End of the C-index's 95% bootstrap interval.", True),
         Column(
             "c_within_site",
             "DOUBLE",
-            "Harrell's C over those pairs that also share a site, which differences between sites "
-            "cannot raise. It is null with fewer than two sites, and for the model `site`.",
+            "Harrell's C over the pairs of `c_index` that also share a site, which differences "
+            "between sites cannot raise. It is null with fewer than two sites, if fewer than 10 "
+            "events have such a pair, and for the model `site`.",
         ).later(),
-        Column("c_within_site_low", "DOUBLE", "Start of its interval, widened if nested.").later(),
-        Column("c_within_site_high", "DOUBLE", "End of its interval.").later(),
+        Column(
+            "c_within_site_low",
+            "DOUBLE",
+            "Start of the 95% interval of the C-index within site, widened if nested.",
+        ).later(),
+        Column(
+            "c_within_site_high", "DOUBLE", "End of the 95% interval of the C-index within site."
+        ).later(),
         Column("n_sites", "INTEGER", "Sites among the evaluated patients.").later(),
         Column(
             "n_arms",
@@ -90,7 +100,7 @@ C_DIFFERENCES = Table(
         c.HIGH,
         Column("baseline_c_index", "DOUBLE", "The baseline's C-index in these patients.").later(),
         Column(
-            "is_yardstick",
+            "is_cross_validated",
             "BOOLEAN",
             "No fitted `site` model scores these patients, so the site's C-index was "
             "cross-validated among them, by leaving out each pair. It is at least 0.5.",
@@ -109,9 +119,9 @@ C_DIFFERENCES = Table(
     checks={
         _CHECK: "Every other cohort has scored patients with events.",
         _SITE_CHECK: "Where there are several sites, model `hpc` has a higher C-index than the "
-        "site alone, and the interval of that lead or of its C-index within site excludes chance.",
+        "site alone, and its score raises the hazard in a Cox model that is stratified by site.",
     },
-    version=3,
+    version=4,
 )
 def evaluation(work: Work) -> None:
     """Harrell's C of each model, overall and within site, and its lead over the baselines."""
@@ -127,10 +137,12 @@ def evaluation(work: Work) -> None:
             continue
         # A model fitted within a cohort would have an unfair start on a baseline fitted elsewhere.
         clinical, site = (groups.get((group.cohort, name, group.kind)) for name in _BASELINES)
-        over_site = _difference(work, group, site) if site else _over_yardstick(work, group)
+        over_site = (
+            _difference(work, group, site) if site else _over_cross_validated_site(work, group)
+        )
         differences += [_difference(work, group, clinical) if clinical else None, over_site]
         if group.model == "hpc" and over_site:
-            _check_against_site(work, group, rows[-1], over_site)
+            _check_against_site(work, group, over_site)
     work.write(EVALUATION, pl.DataFrame(rows, EVALUATION.schema))
     work.write(C_DIFFERENCES, pl.DataFrame(list(filter(None, differences)), C_DIFFERENCES.schema))
     later = work.read(VALIDATION_SCORES).filter(model="hpc", kind="later")
@@ -165,7 +177,8 @@ def _c_indices(work: Work, group: Scored) -> _Row:
     row: _Row = {**group.key, **group.counts, "endpoint": endpoint}
     row |= {"n_sites": group.n_sites, "n_arms": max(group.arms.n_unique(), 1)}
     row["c_index"], row["c_low"], row["c_high"] = _c_index(work, group, group.strata)
-    if group.n_sites > 1 and group.model != "site":
+    has_sites = group.n_sites > 1 and group.model != "site"
+    if has_sites and has_pairs_within_site(time, event, group.site_strata):
         row["c_within_site"], row["c_within_site_low"], row["c_within_site_high"] = _c_index(
             work, group, group.site_strata
         )
@@ -199,24 +212,29 @@ def _difference(work: Work, group: Scored, baseline: Scored) -> _Row | None:
     found = c_difference(
         *both.outcomes, scores["log_hazard"], scores["theirs"], work.study.seed, draws, both.strata
     )
-    return found and _difference_row(both, baseline.model, *found, is_yardstick=False)
+    return found and _difference_row(both, baseline.model, *found, is_cross_validated=False)
 
 
-def _over_yardstick(work: Work, group: Scored) -> _Row | None:
+def _over_cross_validated_site(work: Work, group: Scored) -> _Row | None:
     """The lead over the site alone, among patients whom no fitted `site` model scores."""
     if ":" in group.model or group.n_sites < 2 or group.counts["n_events"] < LEAST_EVENTS:
         return None
     score, site = group.rows["log_hazard"], group.rows["site_stratum"].fill_null("")
     draws = work.study.survival.bootstrap_draws
     found = c_difference_to_site(*group.outcomes, score, site, work.study.seed, draws, group.strata)
-    return found and _difference_row(group, "site", *found, is_yardstick=True)
+    return found and _difference_row(group, "site", *found, is_cross_validated=True)
 
 
 def _difference_row(
-    group: Scored, baseline: str, difference: float, low: float, high: float, is_yardstick: bool
+    group: Scored,
+    baseline: str,
+    difference: float,
+    low: float,
+    high: float,
+    is_cross_validated: bool,
 ) -> _Row:
-    # The yardstick is cross-validated, so it shares training patients as nested scores do.
-    low, high = (widened if is_yardstick else group.interval)(difference, low, high, (-1, 1))
+    # A cross-validated baseline shares training patients, as nested scores do.
+    low, high = (widened if is_cross_validated else group.interval)(difference, low, high, (-1, 1))
     c_index = harrell_c(*group.outcomes, group.rows["log_hazard"], group.strata)
     return {
         **group.key,
@@ -226,25 +244,32 @@ def _difference_row(
         "low": low,
         "high": high,
         "baseline_c_index": None if c_index is None else c_index - difference,
-        "is_yardstick": is_yardstick,
+        "is_cross_validated": is_cross_validated,
     }
 
 
-def _check_against_site(work: Work, group: Scored, scores: _Row, lead: _Row) -> None:
-    """A model that has learnt only the site leads it half of the time, so a lead needs evidence."""
-    ranks_within_sites = (scores.get("c_within_site_low") or 0) > 0.5
-    leads_clearly = lead["low"] > 0 and (scores["c_low"] or 0) > 0.5
-    if group.n_sites < 2 or (lead["difference"] > 0 and (leads_clearly or ranks_within_sites)):
+def _check_against_site(work: Work, group: Scored, lead: _Row) -> None:
+    """Report a model that has not been shown to tell more than the site, with its figures."""
+    if group.n_sites < 2:
         return
+    score, test = group.rows["log_hazard"], None
+    with suppress(NotEstimableError):
+        test = score_test(*group.outcomes, score, folds=group.folds, strata=group.site_strata)
+    if beats_site(test, lead["difference"]):
+        return
+    if test is None or test.hazard_ratio is None:
+        within = "its score has no hazard ratio, so it could not be tested"
+    else:
+        outcome = "is" if test.raises_hazard else "has not been shown to be"
+        within = (
+            f"its hazard ratio per standard deviation is {test.hazard_ratio:.3g} "
+            f"(p = {test.p:.2g}), which {outcome} above 1"
+        )
     site_c = lead["baseline_c_index"]
     message = (
-        f"The site alone ranks patients {'about' if lead['difference'] > 0 else 'at least'} as "
-        f"well as the HPC model: its C-index is {site_c:.3f} against "
-        f"{site_c + lead['difference']:.3f}, and the interval of the model's lead is "
-        f"{lead['low']:+.3f} to {lead['high']:+.3f}."
+        "The HPC model has not been shown to tell more than the site. Its C-index is "
+        f"{site_c + lead['difference']:.3f}, against {site_c:.3f} for the site alone. Among "
+        f"patients of the same site, {within}. Report the tests that are stratified by site, "
+        "which are in `score_tests`."
     )
-    if (within := scores.get("c_within_site")) is not None:
-        verdict = "better than chance" if ranks_within_sites else "not shown to beat chance"
-        message += f" Within a site the model's C-index is {within:.3f}, which is {verdict}."
-    message += " Report the C-index within site, and the tests that are stratified by site."
     group.report(work, _SITE_CHECK, Problem(str(group), message))

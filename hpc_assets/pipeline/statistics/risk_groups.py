@@ -34,7 +34,7 @@ _WHOLE_CHECK = "multivariable_models_are_whole"
 _SCORE_CHECK = "scores_can_be_tested"
 _REFERENCE = {"risk_group": "low"}
 _CHI2 = Column("chi2", "DOUBLE", "The test's statistic.")
-_P = Column("p", "DOUBLE", "Its p-value.")
+_P = Column("p", "DOUBLE", "The test's p-value.")
 _CORRECTED = (
     Column(
         "corrected_p",
@@ -43,8 +43,10 @@ _CORRECTED = (
         "folds share training patients. Otherwise null.",
         True,
     ),
-    Column("corrected_low", "DOUBLE", "Likewise in place of `low`.", True),
-    Column("corrected_high", "DOUBLE", "Likewise in place of `high`.", True),
+    Column("corrected_low", "DOUBLE", "For a nested risk group, use this in place of `low`.", True),
+    Column(
+        "corrected_high", "DOUBLE", "For a nested risk group, use this in place of `high`.", True
+    ),
 )
 _COVARIATE = Column("covariate", "VARCHAR", "`risk_group`, or a clinical column.")
 
@@ -84,11 +86,19 @@ LOG_RANK = Table(
             "The log-rank p-value stratified by site. If nested, it is also stratified by fold and "
             "is already corrected. It is null with fewer than two sites, or if it has no estimate.",
         ).later(),
-        Column("hazard_ratio_within_site", "DOUBLE", "High over low in those strata.").later(),
         Column(
-            "low_within_site", "DOUBLE", "Start of its 95% interval, already corrected."
+            "hazard_ratio_within_site",
+            "DOUBLE",
+            "The hazard ratio of high over low risk, stratified by site, and by fold if nested.",
         ).later(),
-        Column("high_within_site", "DOUBLE", "End of that interval.").later(),
+        Column(
+            "low_within_site",
+            "DOUBLE",
+            "Start of the 95% interval of the hazard ratio within site, widened if nested.",
+        ).later(),
+        Column(
+            "high_within_site", "DOUBLE", "End of the 95% interval of the hazard ratio within site."
+        ).later(),
     ),
     key=GROUP_KEY,
 )
@@ -150,7 +160,9 @@ SCORE_TESTS = Table(
         replace(c.LOW, description="Start of Wald's 95% interval, widened if nested."),
         c.HIGH,
         Column("chi2", "DOUBLE", "The likelihood-ratio statistic for adding the score."),
-        Column("p", "DOUBLE", "Its two-sided p-value. If nested, it is that of chi2 / 2."),
+        Column(
+            "p", "DOUBLE", "Two-sided p-value for adding the score; if nested, that of chi2 / 2."
+        ),
         Column("adjusted_for", "VARCHAR", "The covariates that could be used, if any.", True),
     ),
     key=(*GROUP_KEY, "adjustment"),

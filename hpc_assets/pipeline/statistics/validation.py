@@ -139,7 +139,7 @@ class Scored:
 
     @property
     def site_strata(self) -> pl.Series:
-        """The same strata, each divided by site."""
+        """Patients are compared only within a site, and within a fold or an arm as well."""
         return self._numbered("held_out_fold", "arm_stratum", "site_stratum")
 
     def _numbered(self, *columns: str) -> pl.Series:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from hpc_assets.lake.schema import Column, Table
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.subtypes.tables import SUBTYPE, VARIANT
+from hpc_assets.subtypes.accuracy import LEAST_PATIENTS, LEAST_RECALL
 
 _PATIENT_GROUP = Column(
     "patient_group",
@@ -25,7 +26,7 @@ _AUC_INTERVAL = (
         "Null if a class has fewer than 5 patients.",
         True,
     ),
-    Column("auc_high", "DOUBLE", "End of that interval.", True),
+    Column("auc_high", "DOUBLE", "End of the AUC's 95% interval.", True),
 )
 _ACCURACY_INTERVAL = (replace(c.LOW, name="accuracy_low"), replace(c.HIGH, name="accuracy_high"))
 
@@ -82,7 +83,14 @@ SUBTYPE_CLASS_EVALUATION = Table(
         Column(
             "balanced_accuracy",
             "DOUBLE",
-            "Of the class against the rest: the mean of its recall and its specificity.",
+            "The balanced accuracy of the class against the rest: the mean of its recall and its "
+            "specificity.",
+        ).later(),
+        Column(
+            "is_rarely_called",
+            "BOOLEAN",
+            f"The class is almost never called: it has at least {LEAST_PATIENTS} patients here, "
+            f"and its recall is under {LEAST_RECALL:.0%}.",
         ).later(),
     ),
     key=(*_KEY, "subtype"),
@@ -120,7 +128,7 @@ SUBTYPE_COMPARISONS = Table(
         *_COUNTS,
         Column("n_classes", "INTEGER", "Classes in the AUC. Each needs 5 patients here."),
         Column("auc", "DOUBLE", "The main variant's AUC on these slides and classes."),
-        Column("other_auc", "DOUBLE", "The other's."),
+        Column("other_auc", "DOUBLE", "The other variant's AUC on these slides and classes."),
         Column("difference", "DOUBLE", "Above 0, the main variant ranks better."),
         c.LOW,
         c.HIGH,
@@ -128,11 +136,13 @@ SUBTYPE_COMPARISONS = Table(
         Column(
             "balanced_accuracy",
             "DOUBLE",
-            "Of the main variant's majority calls of these slides: over all their classes, or of "
+            "The balanced accuracy of the main variant's majority calls: over all classes, or of "
             "the one class against the rest.",
         ).later(),
         Column(
-            "other_balanced_accuracy", "DOUBLE", "Of the other variant's majority calls."
+            "other_balanced_accuracy",
+            "DOUBLE",
+            "The balanced accuracy of the other variant's majority calls.",
         ).later(),
     ),
     key=(*_KEY, "other_variant", "subtype"),

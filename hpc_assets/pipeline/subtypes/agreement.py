@@ -67,7 +67,7 @@ SUBTYPE_PATTERNS = Table(
             "Share of them whose HPCs under that class are more like the reference's under the "
             "same class than under any other.",
         ),
-        replace(c.LOW, description="Start of its 95% bootstrap interval, from 5 patients up."),
+        replace(c.LOW, description="Start of the 95% bootstrap interval, from 5 patients up."),
         c.HIGH,
         Column("chance", "DOUBLE", "The mean's value if HPCs and classes were unrelated.", True),
         Column("nearest_subtype", "VARCHAR", "The reference's class that most are like.", True),

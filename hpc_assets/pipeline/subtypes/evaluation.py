@@ -69,7 +69,7 @@ _ABSENT = (None, None, None)
         _CHECK: "Every labelled cohort has enough patients for an AUC and DeLong's test.",
         _CALLED_CHECK: "No class is almost never called.",
     },
-    version=2,
+    version=3,
 )
 def subtype_evaluation(work: Work) -> None:
     """AUC, ROC curves, confusion and balanced accuracy, by group of patients.
@@ -144,6 +144,7 @@ def _evaluate(
             *(*key, name, *_counts(own)),
             *(*aucs.classes.get(k, _ABSENT), *recalls.classes.get(k, _ABSENT)),
             _balanced(called, "call", name),
+            _is_rarely_called(called.filter(label=name)),
         )
         for k, name in enumerate(classes)
         if (own := slides.filter(label=name)).height
@@ -178,10 +179,17 @@ def _rarely_called(slides: pl.DataFrame, classes: pl.DataFrame) -> Iterator[Prob
             yield Problem(f"{slides['cohort'][0]}, {name}", message)
 
 
+def _is_rarely_called(own: pl.DataFrame) -> bool:
+    """Whether the slides of one class are of enough patients, and are seldom called right."""
+    right = (own["call"] == own["label"]).sum()
+    return _counts(own)[1] >= LEAST_PATIENTS and right < LEAST_RECALL * own.height
+
+
 def _low_recall(slides: pl.DataFrame, name: str) -> str | None:
+    """Describe the first group of patients in which the class is seldom called right, if any."""
     for group, own in patient_groups(slides.filter(IS_CLASSIFIED, label=name)):
-        right = (own["call"] == name).sum()
-        if _counts(own)[1] >= LEAST_PATIENTS and right < LEAST_RECALL * own.height:
+        if _is_rarely_called(own):
+            right = (own["call"] == name).sum()
             return (
                 f"in `{group}` patients, it is the call of {right:,} of its {own.height:,} slides"
             )
@@ -189,7 +197,10 @@ def _low_recall(slides: pl.DataFrame, name: str) -> str | None:
 
 
 def _few_calls(slides: pl.DataFrame, name: str, share: float) -> str | None:
-    """Labels know better, since a class may really be rare in a cohort."""
+    """Describe a class that is called far less often than its `share` of the training patients.
+
+    A class may really be rare in a cohort, so where most slides have a label, the recall decides.
+    """
     if slides.filter(IS_CLASSIFIED).height * 2 >= slides.height:
         return None
     called = (slides["call"] == name).sum()

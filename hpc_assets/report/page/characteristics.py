@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
+from hpc_assets.inputs.outcomes import DAYS_PER
 from hpc_assets.report.figures.numbers import MISSING, count
 from hpc_assets.report.page.formats import fixed, percent, plain
 from hpc_assets.report.page.frames import Row, by_cohort, cohort_names
@@ -15,7 +16,6 @@ from hpc_assets.report.results import Results
 from hpc_assets.survival.curves import kaplan_meier
 
 _KEY = ["cohort", "patient_id"]
-_DAYS_IN_YEAR = 365.25
 _MOST_LEVELS = 6
 _NAMES = {"age": "Age in years", "sex": "Sex", "stage": "Stage", "arm": "Arm", "site": "Site"}
 
@@ -61,7 +61,7 @@ def characteristics(results: Results) -> Characteristics | None:
 
 
 def uncertain_scores(results: Results) -> list[Row]:
-    """Count, by cohort, the scores that rest on too few tiles to be sure of their risk group.
+    """Count, by cohort, the scores that are too near the threshold for their number of tiles.
 
     As in `final.per_patient`, a training patient's score is the nested one. A score from before
     that flag existed is not among the `n_checked`.
@@ -161,4 +161,4 @@ def _follow_up(patients: pl.DataFrame) -> str:
     if followed.is_empty():
         return MISSING
     days = median_follow_up(followed["time_days"], followed["value"])
-    return "not reached" if days is None else fixed(days / _DAYS_IN_YEAR, 1)
+    return "not reached" if days is None else fixed(days / DAYS_PER["years"], 1)

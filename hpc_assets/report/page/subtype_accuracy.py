@@ -44,8 +44,8 @@ def subtype_accuracy(results: Results) -> dict[str, Any]:
 
 def _with_rarely_called(evaluation: pl.DataFrame, classes: pl.DataFrame) -> pl.DataFrame:
     key = ("cohort", "variant", "patient_group")
-    is_rare = (pl.col("accuracy") < LEAST_RECALL) & (pl.col("n_patients") >= LEAST_PATIENTS)
-    rare = classes.group_by(key).agg(rarely_called=pl.col("subtype").filter(is_rare).sort())
+    names = pl.col("subtype").filter("is_rarely_called").sort()
+    rare = classes.group_by(key).agg(rarely_called=names)
     return evaluation.join(rare, on=key, how="left")
 
 

@@ -4,6 +4,7 @@ An answer is "Yes" only if a 95% interval excludes no effect. An interval that i
 "Not shown", and never "No", since a larger study might find the effect.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -12,17 +13,19 @@ import polars as pl
 from hpc_assets.report.figures.listing import endpoint_name
 from hpc_assets.report.figures.numbers import counted
 from hpc_assets.report.page.biology import ranked_gene_sets
-from hpc_assets.report.page.formats import fixed, listed, plain, ratio, signed
+from hpc_assets.report.page.formats import fixed, listed, plain, ratio, signed, slope, slope_to
 from hpc_assets.report.page.frames import Row, by_cohort, first_row
 from hpc_assets.report.page.notes import fact
 from hpc_assets.report.results import Results
+from hpc_assets.survival.inference import FEW_EVENTS
+from hpc_assets.survival.score_tests import ScoreTest, beats_site
 
-FEW_EVENTS = 20
-"""The limit of the check `has_enough_events`."""
 _CHANCE = 0.5
 _MOST_HPCS = 5
 _WIDEST_RATIOS = 1000
 _MOST_GENE_SETS = 2
+_WORST_BRIER_RATIO = 1.05
+"""A Brier score above this multiple of the null model's is clearly worse than it."""
 
 
 class Answer(StrEnum):
@@ -31,6 +34,8 @@ class Answer(StrEnum):
     NOT_SHOWN = "Not shown"
     NO = "No"
     NOT_TESTED = "Not tested"
+    RANKED = "Ranked"
+    IN_DOUBT = "In doubt"
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,8 @@ def verdict(results: Results) -> dict[str, Conclusion]:
     main = _main_evaluation(rows)
     if main is None:
         return {"chance": _untested(results, rows)}
-    validation = _validation(results, rows.filter(pl.col("kind") != "nested").to_dicts())
+    unseen = rows.filter(pl.col("kind") != "nested").to_dicts()
+    validation = _validation(results, unseen)
     found = {
         "chance": _against_chance(results, main),
         "site": _against_site(results, main),
@@ -67,7 +73,7 @@ def verdict(results: Results) -> dict[str, Conclusion]:
         return found | {"hpcs": Conclusion(Answer.NOT_SHOWN, statement, [reason])}
     hpcs = _leading_hpcs(results, found["site"])
     return found | {
-        "calibration": _calibration(results, main),
+        "calibration": _calibration(results, main, [row for row in unseen if row != main]),
         "hpcs": hpcs,
         "pathways": _pathways(results, list(hpcs.hpcs)),
     }
@@ -89,6 +95,16 @@ def _beside(results: Results, table: str, main: Row, **labels: str) -> Row | Non
 
 def _beats_chance(row: Row) -> bool:
     return (row["c_low"] or 0) > _CHANCE
+
+
+def _beats_site(results: Results, row: Row) -> bool:
+    test = _beside(results, "score_tests", row, adjustment="site")
+    lead = _beside(results, "c_differences", row, baseline="site")
+    return beats_site(_score_test(test) if test else None, lead["difference"] if lead else None)
+
+
+def _score_test(row: Row) -> ScoreTest:
+    return ScoreTest(**{name: row[name] for name in ScoreTest._fields})
 
 
 def _untested(results: Results, rows: pl.DataFrame) -> Conclusion:
@@ -132,6 +148,11 @@ def _against_site(results: Results, main: Row) -> Conclusion:
     if main["c_within_site_low"] is not None:
         within = _c_index(main, "c_within_site", "c_within_site")
         evidence.append(f"Among patients of the same site, its C-index is {within}.")
+    if test := _beside(results, "score_tests", main, adjustment="site"):
+        evidence.append(
+            "Allowing for the site, the hazard ratio per standard deviation of the image's score "
+            f"is {_hazard_ratio(test)}."
+        )
     if not evidence:
         return Conclusion(
             Answer.NOT_TESTED,
@@ -141,15 +162,18 @@ def _against_site(results: Results, main: Row) -> Conclusion:
                 "from several hospitals, the model may have learnt only which one."
             ],
         )
-    ranks_within_sites = (main["c_within_site_low"] or 0) > _CHANCE
-    # This is the rule of the check `image_beats_site`. A site's own C-index can fall below 0.5.
-    has_lead = lead is not None and lead["low"] > 0 and _beats_chance(main)
-    if has_lead or (ranks_within_sites and (lead is None or lead["difference"] > 0)):
+    if _beats_site(results, main):
         statement = "The image tells more than which site the patient came from."
         return Conclusion(Answer.YES, statement, evidence)
-    if ranks_within_sites:
+    if test and _raises_hazard(test):
         statement = (
-            "The image ranks patients within a site, but the site alone does as well overall."
+            "The image ranks patients within a site, but has not been shown to beat the site alone "
+            "overall."
+        )
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    if lead and lead["low"] > 0 and _beats_chance(main):
+        statement = (
+            "The image leads the site alone, but has not been shown to rank patients within a site."
         )
         return Conclusion(Answer.PARTLY, statement, evidence)
     if lead and lead["high"] < 0:
@@ -200,13 +224,15 @@ def _added_to_clinical(results: Results, main: Row) -> Conclusion:
         statement = "The image has not been shown to add to the clinical data."
         return Conclusion(Answer.NOT_SHOWN, statement, evidence)
     if by_site and not _raises_hazard(by_site):
-        statement = "The image adds to the clinical data, but that may be due to the site."
+        statement = (
+            "The image adds to the clinical data, but this has not been shown within a site."
+        )
         return Conclusion(Answer.PARTLY, statement, evidence)
     return Conclusion(Answer.YES, "The image adds information to the clinical data.", evidence)
 
 
 def _raises_hazard(test: Row) -> bool:
-    return bool(test["low"] > 1 and test["p"] < 0.05)
+    return _score_test(test).raises_hazard
 
 
 def _validation(results: Results, rows: list[Row]) -> Conclusion:
@@ -231,6 +257,13 @@ def _validation(results: Results, rows: list[Row]) -> Conclusion:
     if all(row["kind"] == "later" for row in passed):
         statement = "The model beat chance in later patients, but has no external validation."
         return Conclusion(Answer.PARTLY, statement, evidence)
+    with_sites = (row for row in passed if row["kind"] == "external" and (row["n_sites"] or 0) > 1)
+    if doubted := [row["cohort"] for row in with_sites if not _beats_site(results, row)]:
+        statement = (
+            "The model beat chance in new patients, but has not been shown to tell more than the "
+            f"site in {listed(doubted)}."
+        )
+        return Conclusion(Answer.PARTLY, statement, evidence)
     statement = "The model beat chance in every group of new patients in which it could be tested."
     return Conclusion(Answer.YES, statement, evidence)
 
@@ -244,32 +277,53 @@ def _validated_on(row: Row) -> str:
     return f"{text}."
 
 
-def _calibration(results: Results, main: Row) -> Conclusion:
-    slope = _beside(results, "calibration_slopes", main)
-    if slope is None:
+def _calibration(results: Results, main: Row, others: list[Row]) -> Conclusion:
+    """The main slope decides. A bad slope in `others`, or a bad Brier score, lowers a Yes."""
+    found = _beside(results, "calibration_slopes", main)
+    if found is None:
         return Conclusion(Answer.NOT_TESTED, "The size of the predicted risks was not checked.")
-    low, high = slope["low"], slope["high"]
-    evidence = [
-        f"The calibration slope is {fixed(slope['slope'])} (95% CI {fixed(low)} to {fixed(high)}), "
-        "where 1 is ideal."
-    ]
-    key = {name: main[name] for name in ("cohort", "model", "kind")}
-    # The horizon with most events is the best measured.
-    briers = results.read("brier_scores").filter(**key).sort("n_events", "horizon_years")
-    if brier := first_row(briers.tail(1)):
-        evidence.append(
-            f"The error of the {plain(brier['horizon_years'])}-year risks (the Brier score) is "
-            f"{fixed(brier['brier'], 3)}, against {fixed(brier['null_brier'], 3)} for giving "
-            "everyone the same risk."
-        )
-    if high < 1 or low > 1:
-        size = "large" if high < 1 else "small"
+    evidence = [f"The calibration slope is {_slope(found)}, where 1 is ideal."]
+    if brier := _best_measured_brier(results, main):
+        evidence.append(f"The error of the {_brier(brier)}.")
+    doubts = [doubt for row in others for doubt in _miscalibrations(results, row)]
+    evidence += doubts
+    if _excludes_one(found):
+        size = "large" if found["high"] < 1 else "small"
         return Conclusion(Answer.NO, f"The predicted differences in risk are too {size}.", evidence)
-    if low < 0.5 or high > 2:
+    if found["low"] < 0.5 or found["high"] > 2:
         statement = "It is not known whether the predicted differences in risk are the right size."
         return Conclusion(Answer.NOT_SHOWN, statement, evidence)
-    statement = "The predicted differences in risk are about the right size."
-    return Conclusion(Answer.YES, statement, evidence)
+    statement = "The predicted differences in risk are about the right size"
+    if brier and _is_worse_than_null(brier):
+        statement += ", but the risks themselves are less accurate than one risk for everyone."
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    if doubts:
+        statement += ", but the risks did not hold in every group of new patients."
+        return Conclusion(Answer.PARTLY, statement, evidence)
+    return Conclusion(Answer.YES, f"{statement}.", evidence)
+
+
+def _miscalibrations(results: Results, row: Row) -> Iterator[str]:
+    """A sentence for each sign that the risks are wrong in the patients of this evaluation."""
+    if (found := _beside(results, "calibration_slopes", row)) and _excludes_one(found):
+        yield f"In {_patients(row)}, the slope is {_slope(found)}."
+    if (brier := _best_measured_brier(results, row)) and _is_worse_than_null(brier):
+        yield f"In {_patients(row)}, the error of the {_brier(brier)}."
+
+
+def _best_measured_brier(results: Results, row: Row) -> Row | None:
+    """The Brier score at the horizon with most events."""
+    key = {name: row[name] for name in ("cohort", "model", "kind")}
+    briers = results.read("brier_scores").filter(**key).sort("n_events", "horizon_years")
+    return first_row(briers.tail(1))
+
+
+def _excludes_one(row: Row) -> bool:
+    return bool(row["high"] < 1 or row["low"] > 1)
+
+
+def _is_worse_than_null(brier: Row) -> bool:
+    return bool(brier["brier"] > _WORST_BRIER_RATIO * brier["null_brier"])
 
 
 def _leading_hpcs(results: Results, site: Conclusion) -> Conclusion:
@@ -285,9 +339,9 @@ def _leading_hpcs(results: Results, site: Conclusion) -> Conclusion:
     doubts = []
     if any(hpc in results.marks for hpc in hpcs):
         doubts.append("A marked HPC may not be a kind of tissue, so do not rely on it alone.")
-    if site.answer in (Answer.NOT_SHOWN, Answer.NO):
+    if site.answer in (Answer.PARTLY, Answer.NOT_SHOWN, Answer.NO):
         doubts.append("They may reflect the site, which the image has not been shown to beat.")
-    answer = Answer.PARTLY if doubts else Answer.YES
+    answer = Answer.IN_DOUBT if doubts else Answer.RANKED
     return Conclusion(answer, "These HPCs weigh most in the risk score.", evidence + doubts, hpcs)
 
 
@@ -334,6 +388,17 @@ def _c_index(row: Row, name: str = "c_index", limits: str = "c") -> str:
 def _difference(row: Row) -> str:
     value, low, high = (signed(row[key], 3) for key in ("difference", "low", "high"))
     return f"{value} (95% CI {low} to {high})"
+
+
+def _slope(row: Row) -> str:
+    return f"{slope(row['slope'])} (95% CI {slope_to(row['low'], row['high'])})"
+
+
+def _brier(row: Row) -> str:
+    return (
+        f"{plain(row['horizon_years'])}-year risks (the Brier score) is {fixed(row['brier'], 3)}, "
+        f"against {fixed(row['null_brier'], 3)} for giving everyone the same risk"
+    )
 
 
 def _lead(main: Row, lead: Row, rival: str) -> list[str]:

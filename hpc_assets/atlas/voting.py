@@ -24,7 +24,7 @@ class Votes(NamedTuple):
 
 
 class Voter:
-    """Built from a sample's embeddings and its labels, of shape (tiles, resolutions).
+    """Labels tiles by a sample's embeddings and its labels, of shape (tiles, resolutions).
 
     A tile's HPC is the majority of its `neighbours`. The totals count more `voters`, if given.
     """

@@ -54,7 +54,7 @@ def as_asset(graph: Graph, step: Step, shared: Lake | None = None) -> dg.AssetsD
         return dg.MaterializeResult(
             data_version=dg.DataVersion(built.commit.data_version),
             metadata=describe(lake, graph, built) | {LINEAGE: lineage(lake, graph, built.commit)},
-            check_results=check_results(built.commit),
+            check_results=check_results(step, built.commit),
         )
 
     return asset
@@ -79,7 +79,7 @@ def lineage(lake: Lake, graph: Graph, commit: Commit) -> str:
     own = graph.steps[commit.address.asset]
     parents = (graph.steps[name] for name in sorted(graph.parents(own)))
     sources = (lake.head(each) for step in parents for each in graph.agreeing(commit.address, step))
-    # A commit of an earlier method is kept, but Dagster sees a new code version.
+    # With today's version in it, a kept commit is recorded again under the new code version.
     key = [commit.key, own.version] if graph.is_of_earlier_method(commit) else commit.key
     return digest(key, [each and each.data_version for each in (commit, *sources)])
 

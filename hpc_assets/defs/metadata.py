@@ -24,6 +24,7 @@ from hpc_assets.report.server import REPORT_URL
 _PREVIEW_ROWS = 8
 _LONGEST_PREVIEW = 80
 _PLOT_WIDTH = 1000
+_NOT_CHECKED = "This check was not run, since the release was fitted before it existed."
 _PROBLEMS_SHOWN = 100
 
 
@@ -93,11 +94,13 @@ def _picture(png: Path) -> dg.MarkdownMetadataValue:
     )
 
 
-def check_results(commit: Commit) -> list[dg.AssetCheckResult]:
+def check_results(step: Step, commit: Commit) -> list[dg.AssetCheckResult]:
+    """A result for each of the step's checks. A release may be older than some of them."""
     return [
         dg.AssetCheckResult(
             check_name=name,
-            passed=not problems,
+            passed=not (problems := commit.problems.get(name, [])),
+            description=None if name in commit.problems else _NOT_CHECKED,
             severity=dg.AssetCheckSeverity.WARN,
             metadata={
                 "problems": len(problems),
@@ -106,7 +109,7 @@ def check_results(commit: Commit) -> list[dg.AssetCheckResult]:
                 ),
             },
         )
-        for name, problems in commit.problems.items()
+        for name in step.checks
     ]
 
 

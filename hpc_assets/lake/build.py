@@ -58,9 +58,17 @@ class Snapshot:
             all(map(graph.is_of_earlier_method, heads))
             and graph.has_settings_of(head)
             and all(keys.items() <= reads.get(at, {}).items() for at, keys in head.reads.items())
-            and self._lake.is_intact(head)
         )
         return head if stands else None
+
+    def kept_whole(self, address: Address) -> Commit | None:
+        """As `kept`, but it refuses a commit that has lost files, which no run could restore."""
+        if (kept := self.kept(address)) and (gone := next(self._lake.missing_files(kept), None)):
+            raise StudyError(
+                f"{self._lake.root / gone} is gone, and an earlier version of hpc-assets fitted "
+                "it. Restore it from a backup, or fit a new release with `hpc run --refit`."
+            )
+        return kept
 
     def first_stale_source(self, address: Address) -> Address | None:
         for _, source in self._graph.sources(address):
@@ -98,15 +106,14 @@ class Snapshot:
         step, head = self._graph.steps[address.asset], self._lake.head(address)
         if str(address) in self._lake.held:
             return head if head and self._lake.is_intact(head) else None
-        is_current = (
+        is_current = self.kept(address) or (
             head is not None
             and head.version == step.version
             and self._graph.has_settings_of(head)
             and self.first_stale_source(address) is None
             and head.reads == self.reads(address)
-            and self._lake.is_intact(head)
         )
-        return head if is_current else self.kept(address)
+        return head if head and is_current and self._lake.is_intact(head) else None
 
 
 def build(
@@ -163,7 +170,7 @@ def _reuse_or_compute(
     lake: Lake, graph: Graph, address: Address, refit: bool, run_id: str | None
 ) -> Built:
     step, snapshot = graph.steps[address.asset], Snapshot(lake, graph)
-    if not refit and (kept := snapshot.kept(address)):
+    if not refit and (kept := snapshot.kept_whole(address)):
         return Built(kept, is_new=False)
     if stale := snapshot.first_stale_source(address):
         raise StaleInputError(

@@ -68,7 +68,10 @@ class Recipe:
         if commit.version != self.version:
             yield Cause("version", "", commit.version, self.version)
         before, after = flattened(commit.settings), flattened(self.settings)
-        for name in before | after:
+        # Another version may have other settings, which is no change that the user made.
+        for name in (
+            before | after if commit.version == self.version else filter(after.__contains__, before)
+        ):
             if before.get(name) != after.get(name):
                 yield Cause("setting", name, before.get(name), after.get(name))
         for source in {**self.reads, **dict.fromkeys(self.unsure), **commit.reads}:

@@ -86,7 +86,7 @@ class _Planner(Snapshot):
         step, above = self._graph.steps[address.asset], self._above(address)
         if any(self.plan[each].verdict in (Verdict.fails, Verdict.blocked) for each in above):
             return Forecast(Verdict.blocked)
-        if not self._refit and (kept := self.kept(address)):
+        if not self._refit and (kept := self.kept_whole(address)):
             return Forecast(Verdict.current, commit=kept)
         unsure = tuple(str(each) for each in above if self.current(each) is None)
         settings = settings_of(self._graph.study, step.settings)

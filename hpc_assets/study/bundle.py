@@ -57,8 +57,10 @@ class BundleSettings(BaseModel, frozen=True, extra="forbid"):
         return cls.model_validate(given)
 
     def carried(self) -> dict[str, Any]:
-        """Without paths, and without the names of cohorts and arms."""
-        return self.model_dump(mode="json", include=_CARRIED)
+        """Without paths, names of cohorts and arms, or settings that are later than the release."""
+        sections = {"atlas": self.atlas, "survival": self.survival}
+        later = {n: type(s).model_fields.keys() - s.model_fields_set for n, s in sections.items()}
+        return self.model_dump(mode="json", include=_CARRIED, exclude=later)
 
     def pinned(self) -> dict[str, Any]:
         settings = self.carried()

@@ -61,8 +61,8 @@ def fit_best(
     """The first of the `ranked` penalties whose fit to all the patients converges."""
     if ranked.is_empty():
         raise NotEstimableError(
-            "No penalty could be scored, since a fold needs events on both its sides. "
-            "Lower folds.count, or add follow-up."
+            "No penalty could be scored, since a fold needs events among both its training and its "
+            "held-out patients. Lower folds.count, or add follow-up."
         )
     time, event = patients["time_days"].to_numpy(), patients["event"].to_numpy()
     for alpha, c_index in ranked["alpha", "c_index"].rows():

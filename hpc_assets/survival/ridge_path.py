@@ -27,7 +27,7 @@ _LEAST_SHRINKAGE = 10
 def ridge_path(
     x: ArrayLike, time: ArrayLike, event: ArrayLike, alphas: ArrayLike, fixed: Sequence[float] = ()
 ) -> list[RidgeCox]:
-    """One model for each alpha, in the order given. The first covariates may have `fixed` ones."""
+    """One model for each alpha, in the order given. `fixed` has the first covariates' penalties."""
     scaled = standardise(x)
     patients, covariates = scaled.values.shape
     penalties = np.asarray(alphas, dtype=np.float64) * patients

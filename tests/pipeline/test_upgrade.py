@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from hpc_assets.errors import StudyError
 from hpc_assets.lake.build import build
 from hpc_assets.lake.catalog import ensure_served
 from hpc_assets.lake.commit import Address
@@ -74,6 +75,26 @@ def test_it_opens_whole_and_keeps_its_release_and_scores_through_a_run(released)
     assert "without any correction" in (released.folder / "lake/report/index.html").read_text()
 
 
+@pytest.mark.parametrize("release", [None, "r1"])
+def test_the_command_runs_it_whether_or_not_its_release_is_held(released, release):
+    before = scores(released)
+    released.change(release=release)
+    done = released.hpc("run", "--select", "nested_scores")
+    assert done.returncode == 0, done.stderr
+    assert ("hpc run --refit" in done.stderr) == (release is None)
+    assert scores(released) == before
+
+
+@pytest.mark.parametrize("table", ["atlas_edges", "fold_resolution_scores", "nested_hazards"])
+def test_a_lost_file_is_named_and_refits_nothing_unasked(released, table):
+    models = released.files("models/*/*")
+    shutil.rmtree(released.folder / "lake/tables" / table)
+    with pytest.raises(StudyError, match=rf"{table}.* is gone.*--refit"):
+        released.run("nested_scores")
+    assert released.files("models/*/*") == models
+    assert released.sql("SELECT release FROM releases") == [("r1",)]
+
+
 def test_a_slide_that_is_scored_anew_gets_the_score_that_its_release_gave(released):
     study = StudyFolder(released.folder, has_report=False, has_subtypes=False)
     study.keep_only("risk_scores")
@@ -100,7 +121,9 @@ def test_its_bundle_gives_the_same_scores_and_hpcs(released, tmp_path):
     found, expected = (sorted(each.sql(query)) for each in (study, released))
     assert [row[:2] for row in found] == [row[:2] for row in expected]
     assert [row[2] for row in found] == pytest.approx([row[2] for row in expected], rel=1e-6)
-    assert study.sql(RELEASES)[0][1] == released.sql(RELEASES)[0][1]
+    ((_, clustering, _, settings),) = study.sql(RELEASES)
+    assert clustering == released.sql(RELEASES)[0][1]
+    assert "balance" not in json.loads(settings)["atlas"]
 
 
 def test_a_refit_takes_the_new_method_and_the_old_release_can_be_held_again(released):
@@ -133,10 +156,13 @@ def test_another_covariate_refits_the_clinical_models_and_keeps_the_hpc_scores(r
     study = StudyFolder(released.folder, has_report=False)
     study.keep_only("risk_scores", "nested_scores")
     query = "SELECT cohort, patient_id, log_hazard FROM final.risk_scores WHERE model = 'hpc'"
-    before = study.sql(query)
+    before = study.sql(query), study.sql("FROM final.per_patient ORDER BY ALL")
     study.change(survival={"covariates": ["age"]})
     assert "atlas" not in study.run()
-    assert study.sql(query) == before
+    after = study.sql("SELECT * REPLACE ('r1' AS release) FROM final.per_patient ORDER BY ALL")
+    assert (study.sql(query), after) == before
+    choices = "SELECT held_out_fold, resolution FROM nested_choices WHERE model = ? ORDER BY ALL"
+    assert study.sql(choices, "combined") == study.sql(choices, "hpc") != []
     models = study.frame("SELECT DISTINCT model, release FROM final.risk_scores")
     assert {"combined", "clinical", "hpc"} <= set(models["model"])
     assert set(models["release"]) == {"r2"}

@@ -17,7 +17,7 @@ from hpc_assets.study.bundle import BundleSettings
 from hpc_assets.study.model import RELEASE_NAME
 
 FORMAT = "hpc-assets release"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise this when a carried table, setting or model file changes its form."""
 MANIFEST = "manifest.json"
 MAX_MEMBERS = 2000

@@ -209,15 +209,16 @@ def _choose_alpha(work: Work, scores: pl.DataFrame, resolution: float) -> Chosen
     ranked = ranked_alphas(scores.filter(resolution=resolution), by)
     if ranked.is_empty():
         raise NotEstimableError(
-            "No candidate could be scored: a fold needs two HPCs, and events on both its sides. "
-            "Raise atlas.resolutions, lower folds.count, or add follow-up."
+            "No candidate could be scored: a fold needs two HPCs, and events among both its "
+            "training and its held-out patients. Raise atlas.resolutions, lower folds.count, or "
+            "add follow-up."
         )
     best = fit_best(*_followed(work, "all", resolution), ranked)
     if rival := clearly_better_resolution(scores, resolution, by):
         other, lead = rival
         message = (
             f"The cross-validated C-index is {lead:.2f} higher at resolution {other:g} than at "
-            f"{resolution:g}, which the unsupervised scores chose. `atlas.default_resolution: "
+            f"{resolution:g}, which is the reported one. `atlas.default_resolution: "
             f"{other:g}` would report that one, but only new patients could then test it fairly."
         )
         work.report("resolution_is_confirmed", Problem(work.cohort, message))

@@ -57,7 +57,7 @@ BASELINE_TERMS = Table(
 )
 BASELINE_PATIENTS = Table(
     "baseline_patients",
-    "The patients that each was fitted on. Their median score divides the risk groups.",
+    "The patients that each model was fitted on. Their median score divides the risk groups.",
     (_COHORT, c.MODEL, c.PATIENT_ID, c.LOG_HAZARD),
     key=("cohort", "model", "patient_id"),
 )
@@ -66,7 +66,7 @@ ARM_MODELS = BASELINE_MODELS.again(
 )
 ARM_TERMS = Table(
     "arm_terms",
-    "Their coefficients, as in `cox_model`.",
+    "The coefficients of each arm's model, as in `cox_model`.",
     (_COHORT, c.MODEL, c.FINAL_FOLD, *COX_MODEL.columns[1:]),
     key=("cohort", "model", "fold", "resolution", "hpc"),
 )
@@ -96,6 +96,8 @@ def baseline_models(work: Work) -> None:
             fits.refuse(work.cohort, model, "Each fold holds out whole sites, which it never saw.")
         elif model == "combined" and not fits.has("clinical"):
             fits.refuse(work.cohort, model, "There is no clinical model to add the HPCs to.")
+        elif model == "combined" and _hpc_count(work) < 2:
+            fits.refuse(work.cohort, model, "With one HPC, every patient has the same composition.")
         elif not design.terms:
             fits.refuse(work.cohort, model, " ".join(design.notes) or "It has no covariates.")
         else:
@@ -129,6 +131,11 @@ def arm_models(work: Work) -> None:
             )
             work.report(fits.check, Problem(model, message))
     fits.write()
+
+
+def _hpc_count(work: Work) -> int:
+    compositions = data.pinned_compositions(work, work.cohort)
+    return compositions.filter(resolution=chosen_resolution(work))["hpc"].n_unique()
 
 
 class _Fits:

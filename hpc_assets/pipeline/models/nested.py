@@ -1,6 +1,6 @@
 """Out-of-fold scores from a search that never saw the patient's fold, for every model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import polars as pl
 
@@ -9,8 +9,8 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.atlas import ATLAS
-from hpc_assets.pipeline.hpcs.resolution import CHOICE_SETTINGS, CHOICE_TABLES, unsupervised_choice
 from hpc_assets.pipeline.inputs.covariates import TRAINING_COVARIATES
+from hpc_assets.pipeline.inputs.pins import REFIT
 from hpc_assets.pipeline.models import model_data as data
 from hpc_assets.pipeline.models.cox import CHOSEN_MODEL, search_of
 from hpc_assets.pipeline.models.fitted import with_certainty
@@ -54,7 +54,6 @@ _TABLES = (NESTED_SCORES, NESTED_CHOICES, NESTED_HAZARDS)
     reads=(
         *data.DISCOVERY_TABLES,
         *data.ARM_TABLES,
-        *CHOICE_TABLES,
         ATLAS,
         TRAINING_COVARIATES,
         CHOSEN_MODEL,
@@ -63,7 +62,7 @@ _TABLES = (NESTED_SCORES, NESTED_CHOICES, NESTED_HAZARDS)
     ),
     settings=(
         *data.SEARCH_SETTINGS,
-        *CHOICE_SETTINGS,
+        "atlas.resolutions",
         "survival.covariates",
         "survival.separate_arms",
     ),
@@ -73,13 +72,22 @@ _TABLES = (NESTED_SCORES, NESTED_CHOICES, NESTED_HAZARDS)
 )
 def nested_scores(work: Work) -> None:
     """For each fold, an inner cross-validation chooses the model, which then scores it once."""
+    chosen = work.read(CHOSEN_MODEL).row(0, named=True)
     parts: list[dict[Table, pl.DataFrame]] = []
+    resolutions = dict.fromkeys(work.study.fold_names, chosen["resolution"])
+    if chosen["alpha"] and not chosen["selected_by"]:
+        # Release 0.6.0 chose the resolution by outcomes. Only its own nested search can test that
+        # model, so those rows stay, and the other models take each fold's resolution from them.
+        stored = {t: [work.previous.table(t.name)] if work.previous else [] for t in _TABLES}
+        parts.append({t: work.lake.read(t, stored[t]).filter(model="hpc") for t in _TABLES})
+        choices = parts[0][NESTED_CHOICES]["held_out_fold", "resolution"]
+        resolutions = dict(choices.rows()) | {"all": chosen["resolution"]}
     for model, design in _fitted_designs(work):
         folds = design.patients["fold"].unique().sort()
         # Every fold or none, since an estimate from the easier folds would be biased.
         with work.attempt(_CHECK, f"{model} in {design.cohort}"):
             parts += [
-                _score(work, model, design, fold)
+                _score(work, model, design, fold, resolutions)
                 for fold in progress(folds, len(folds), f"Nested folds of {model}")
             ]
     for table in _TABLES:
@@ -87,7 +95,7 @@ def nested_scores(work: Work) -> None:
 
 
 def _fitted_designs(work: Work) -> Iterator[tuple[str, data.Design]]:
-    if work.read(CHOSEN_MODEL)["alpha"].count():
+    if work.read(CHOSEN_MODEL).drop_nulls(["alpha", "selected_by"]).height:
         yield "hpc", data.hpc_design(data.discovery_patients(work))
     for model in work.read(BASELINE_MODELS).drop_nulls("alpha")["model"]:
         yield model, data.baseline(work, model)
@@ -98,10 +106,15 @@ def _fitted_designs(work: Work) -> Iterator[tuple[str, data.Design]]:
                 yield model, data.hpc_design(data.with_folds(work, patients))
 
 
-def _score(work: Work, model: str, design: data.Design, fold: str) -> dict[Table, pl.DataFrame]:
-    study, resolution = work.study, unsupervised_choice(work)
+def _score(
+    work: Work, model: str, design: data.Design, fold: str, resolutions: Mapping[str, float]
+) -> dict[Table, pl.DataFrame]:
+    study = work.study
     # Another cohort's patients have no part in any atlas, so they all use the reported one.
     atlas = fold if design.cohort == study.discovery else "all"
+    if design.has_hpcs and atlas not in resolutions:
+        raise NotEstimableError(f"No nested estimate, since model `hpc` has none. {REFIT}.")
+    resolution = resolutions.get(atlas, resolutions["all"])
     try:
         x = design.matrix(work, atlas, resolution)
         chosen, scores = score_fold(

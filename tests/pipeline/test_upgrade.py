@@ -156,11 +156,11 @@ def test_another_covariate_refits_the_clinical_models_and_keeps_the_hpc_scores(r
     study = StudyFolder(released.folder, has_report=False)
     study.keep_only("risk_scores", "nested_scores")
     query = "SELECT cohort, patient_id, log_hazard FROM final.risk_scores WHERE model = 'hpc'"
-    before = study.sql(query), study.sql("FROM final.per_patient ORDER BY ALL")
+    nested = "FROM nested_scores WHERE model = 'hpc' ORDER BY ALL"
+    before = study.sql(query), study.sql(nested)
     study.change(survival={"covariates": ["age"]})
     assert "atlas" not in study.run()
-    after = study.sql("SELECT * REPLACE ('r1' AS release) FROM final.per_patient ORDER BY ALL")
-    assert (study.sql(query), after) == before
+    assert (study.sql(query), study.sql(nested)) == before
     choices = "SELECT held_out_fold, resolution FROM nested_choices WHERE model = ? ORDER BY ALL"
     assert study.sql(choices, "combined") == study.sql(choices, "hpc") != []
     models = study.frame("SELECT DISTINCT model, release FROM final.risk_scores")

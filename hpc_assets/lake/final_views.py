@@ -68,8 +68,8 @@ PER_PATIENT = Table(
         Column(
             "is_uncertain",
             "BOOLEAN",
-            "The score rests on too few tiles to be sure of its risk group. It is null without a "
-            "score, and for a score that release 0.6.0 computed.",
+            "The patient has too few tiles, for a score so near the threshold, to be sure of the "
+            "risk group. It is null without a score, and for a nested score of release 0.6.0.",
             True,
         ),
         Column(

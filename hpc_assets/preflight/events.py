@@ -11,11 +11,10 @@ from hpc_assets.lake.graph import Graph
 from hpc_assets.lake.withdrawals import Register
 from hpc_assets.pipeline.inputs.folds import FILE_CHECK
 from hpc_assets.pipeline.inputs.intake import OUTCOMES, PATIENTS, SLIDES
-from hpc_assets.pipeline.models.cox import FEW_EVENTS
 from hpc_assets.preflight.findings import Findings
 from hpc_assets.study.model import Study
 from hpc_assets.survival.dealing import deal_folds, require_whole_sites
-from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.inference import FEW_EVENTS, LEAST_EVENTS
 
 
 def with_slides(study: Study, name: str, found: Findings) -> pl.DataFrame:

@@ -112,7 +112,7 @@ def test_the_clinical_baseline_and_its_difference(finished_study):
     hpc, clinical = (c_within_arms(trial, score) for score in scores.values())
     found = rows(finished_study, "c_differences", "trial", "hpc").set_index("baseline")
     assert found.difference["clinical"] == pytest.approx(hpc - clinical)
-    assert found.is_yardstick.to_dict() == {"clinical": False, "site": True}
+    assert found.is_cross_validated.to_dict() == {"clinical": False, "site": True}
 
 
 @pytest.mark.parametrize(("cohort", "model"), CASES)

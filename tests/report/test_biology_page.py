@@ -41,7 +41,10 @@ def test_a_card_takes_discovery_or_else_the_largest_cohort_and_names_it(measured
 
 @pytest.mark.parametrize(
     ("sites", "phrase"),
-    [(7, "only within their own site, of which there were 7"), (1, "Nothing was adjusted for")],
+    [
+        (7, "only within their own site, of which there were 7"),
+        (1, "are not adjusted for site, because"),
+    ],
 )
 def test_the_report_says_what_was_adjusted_for(sites, phrase):
     row = {"hpc": 1, "n": 40, "n_compared": 37, "n_sites": sites, "rho": 0.1, "q": 0.5}

@@ -2,7 +2,6 @@ from functools import cache
 
 import pytest
 
-from hpc_assets.pipeline.models import cox
 from hpc_assets.report.figures.robustness import with_marks
 from hpc_assets.report.page.verdict import Answer, verdict
 from hpc_assets.report.results import Notes, Results
@@ -66,7 +65,6 @@ def test_the_nested_interval_decides_on_chance(found, answer):
 
 
 def test_a_result_on_few_events_is_called_fragile():
-    assert FEW_EVENTS == cox.FEW_EVENTS
     assert "fragile" in text(conclusions(evaluation=[c_index(n_events=FEW_EVENTS - 1)])["chance"])
 
 

@@ -16,7 +16,7 @@ from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_OUTCOMES, follow_up
 from hpc_assets.progress import progress
 from hpc_assets.survival.cox import alpha_grid, fit_ridge_cox
-from hpc_assets.survival.inference import LEAST_EVENTS
+from hpc_assets.survival.inference import FEW_EVENTS, LEAST_EVENTS
 from hpc_assets.survival.nested import Chosen, fit_best, why_not_converged
 from hpc_assets.survival.selection import (
     Search,
@@ -25,7 +25,6 @@ from hpc_assets.survival.selection import (
     score_held_out,
 )
 
-FEW_EVENTS = 20
 ALPHA_SETTINGS = ("survival.alpha_range", "survival.alpha_count", "survival.alpha_by")
 SELECTION_C = Column(
     "selection_c_index",

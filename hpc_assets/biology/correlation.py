@@ -20,7 +20,6 @@ class _Correlations(NamedTuple):
 
     rho: NDArray[np.float64]
     p: NDArray[np.float64]
-    q: NDArray[np.float64]
     n_compared: NDArray[np.int32]
     n_sites: NDArray[np.int32]
 
@@ -36,6 +35,10 @@ def correlate(
 
     `rho`, `p` and `q` compare patients only within a site, and their `_unadjusted` namesakes
     ignore the sites. They are null where the patients are too few or either side is constant.
+
+    `q` is Benjamini and Yekutieli's, which holds under any dependence. CLR values sum to zero, and
+    the HPCs of one tissue move together, so under Benjamini-Hochberg one chance correlation can
+    call a whole block of them. `q_unadjusted` is Benjamini-Hochberg's, as in the paper.
     """
     if values.shape != (len(clr), len(features)) or not np.isfinite(clr).all():
         raise ValueError("Each patient needs a finite composition and a column for each feature.")
@@ -61,11 +64,18 @@ def correlate(
             "feature": list(features) * hpcs,
             "n": np.tile(counts, hpcs).astype(np.int32),
             **{name: cells.ravel() for name, cells in adjusted._asdict().items()},
+            "q": _q_values(adjusted.p.ravel(), "by"),
             "rho_unadjusted": plain.rho.ravel(),
-            "q_unadjusted": plain.q.ravel(),
+            "q_unadjusted": _q_values(plain.p.ravel(), "bh"),
         },
         nan_to_null=True,
     )
+
+
+def _q_values(p: NDArray[np.float64], method: str) -> NDArray[np.float64]:
+    q, is_tested = np.full(len(p), np.nan), ~np.isnan(p)
+    q[is_tested] = stats.false_discovery_control(p[is_tested], method=method)
+    return q
 
 
 def _stratified_spearman(
@@ -87,11 +97,10 @@ def _stratified_spearman(
         weights[site] = np.where(np.isnan(found), 0, (~np.isnan(values[rows])).sum(axis=0) - 1)
     total, n_sites = weights.sum(axis=0, dtype=np.int32), (weights > 0).sum(axis=0, dtype=np.int32)
     is_tested = total + n_sites >= min_patients
-    rho, p, q = np.full((3, *total.shape), np.nan)
+    rho, p = np.full((2, *total.shape), np.nan)
     rho[is_tested] = (weights / np.maximum(total, 1) * by_site).sum(axis=0)[is_tested].clip(-1, 1)
     p[is_tested] = _two_sided_p(rho[is_tested], total[is_tested], n_sites[is_tested])
-    q[is_tested] = stats.false_discovery_control(p[is_tested], method="bh")
-    return _Correlations(rho=rho, p=p, q=q, n_compared=total + n_sites, n_sites=n_sites)
+    return _Correlations(rho=rho, p=p, n_compared=total + n_sites, n_sites=n_sites)
 
 
 def _pairwise_spearman(

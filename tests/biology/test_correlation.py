@@ -29,7 +29,7 @@ def test_each_pair_matches_scipy_on_its_own_patients(seed, patients, missing):
             assert (rho, p) == pytest.approx(tuple(stats.spearmanr(x, y)), abs=1e-9)
 
 
-def test_q_is_benjamini_hochberg_over_the_pairs_that_exist():
+def test_q_is_benjamini_yekutieli_and_the_papers_is_benjamini_hochberg_over_the_pairs_that_exist():
     rng = np.random.default_rng(0)
     clr = rng.normal(size=(30, 4))
     values = np.c_[clr + rng.normal(size=clr.shape), np.ones(30)]
@@ -38,14 +38,17 @@ def test_q_is_benjamini_hochberg_over_the_pairs_that_exist():
 
     tested = result.drop_nulls().sort("p")
     scaled = [p * 16 / rank for rank, p in enumerate(tested["p"], 1)]
-    assert tested["q"].to_list() == pytest.approx([min(scaled[i:]) for i in range(16)])
+    hochberg = np.array([min(scaled[i:]) for i in range(16)])
+    np.testing.assert_allclose(tested["q_unadjusted"], hochberg)
+    harmonic = sum(1 / rank for rank in range(1, 17))
+    np.testing.assert_allclose(tested["q"], np.minimum(harmonic * hochberg, 1))
     assert result.filter(feature="e")["q"].to_list() == [None] * 4
 
 
 def test_a_perfect_correlation_has_a_p_of_zero():
     x = np.arange(12.0)[:, None]
 
-    assert correlate(x, -np.exp(x), ["a"], 10).row(0) == (0, "a", 12, -1, 0, 0, 12, 1, -1, 0)
+    assert correlate(x, -np.exp(x), ["a"], 10)["rho", "p", "q"].row(0) == (-1, 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,10 @@ def test_with_one_site_or_none_nothing_is_adjusted(sites):
     plain = stats.spearmanr(clr, expression[:, :4])
     assert found["rho"].to_numpy() == pytest.approx(plain.statistic[:3, 3:].ravel())
     assert found["p"].to_numpy() == pytest.approx(plain.pvalue[:3, 3:].ravel())
-    assert found["rho", "q"].rows() == found["rho_unadjusted", "q_unadjusted"].rows()
+    assert found["rho"].equals(found["rho_unadjusted"])
+    assert found["q_unadjusted"].to_numpy() == pytest.approx(
+        stats.false_discovery_control(found["p"])
+    )
     assert set(found["n_sites"]) == {enriched.n_sites} == {1}
     assert_frame_equal(
         run(clr, expression, sites=sites).results, enriched.results, check_exact=True

@@ -55,8 +55,9 @@ def test_the_report_says_what_was_adjusted_for(sites, phrase):
     assert phrase in shown.text("gsea")
     (listed,) = shown.rows("immune")
     assert (listed[2:4], listed[6:]) == (["37", "+0.10"], ["+0.60"] * (sites > 1))
+    assert "the dependence between HPCs, 1 pair would" in shown.text("immune")
     for part, words in (
-        ("immune", "Without that adjustment, 1 pair would"),
+        ("immune", "The correlations are adjusted for site"),
         ("hpc-1", "Immune features in home, within site"),
         ("hpc-1", "Gene sets in home (n = 40), within site"),
         ("methods", "adjusted for 7 sites, and rest on 37 patients"),

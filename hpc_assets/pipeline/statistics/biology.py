@@ -42,7 +42,7 @@ IMMUNE_CORRELATIONS = Table(
             True,
         ),
         Column("p", "DOUBLE", "Two-sided p-value of `rho`, stratified by site.", True),
-        Column("q", "DOUBLE", "Benjamini-Hochberg over the cohort's whole matrix.", True),
+        Column("q", "DOUBLE", "Benjamini-Yekutieli over the cohort's whole matrix.", True),
         Column(
             "n_compared",
             "INTEGER",
@@ -51,7 +51,9 @@ IMMUNE_CORRELATIONS = Table(
         ).later(),
         _N_SITES,
         Column("rho_unadjusted", "DOUBLE", "The correlation if sites are ignored.").later(),
-        Column("q_unadjusted", "DOUBLE", "The false discovery rate if sites are ignored.").later(),
+        Column(
+            "q_unadjusted", "DOUBLE", "The paper's q: Benjamini-Hochberg, with sites ignored."
+        ).later(),
     ),
     key=("cohort", "fold", "resolution", "hpc", "feature"),
 )
@@ -94,7 +96,7 @@ GSEA_RESULTS = Table(
     only_fold="all",
     settings=("biology.min_patients",),
     checks={"features_can_be_correlated": "Every feature varies within site, in enough patients."},
-    version=2,
+    version=3,
 )
 def immune_correlations(work: Work) -> None:
     """Spearman's correlation of each HPC with each immune feature, adjusted for site."""

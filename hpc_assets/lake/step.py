@@ -177,7 +177,7 @@ class Step:
         return replace(self, compute=compute)
 
     def in_study(self, study: Study) -> "Step":
-        reads = (*self.reads, *self.also_reads(study))
+        reads = tuple(dict.fromkeys((*self.reads, *self.also_reads(study))))
         always_runs = self.always_runs or bool(self.always_runs_if(study))
         return replace(self, reads=reads, always_runs=always_runs)
 

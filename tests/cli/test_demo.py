@@ -49,6 +49,8 @@ def test_the_demo_recovers_its_planted_signal(result):
         # Two risk groups cut from a continuous hazard need not be proportional. Whether the test
         # says so depends on the encoder, which another kind of processor rounds differently.
         "hazards_are_proportional",
+        # So short a training ranks the trial's subtypes well, and yet seldom calls one of them.
+        "every_class_is_called",
         # The trial's sites stain differently.
         "new_slides_are_usual",
         "new_batch_is_usual",
@@ -85,7 +87,7 @@ def test_dagster_has_every_partition_with_its_preview_and_plots(result, instance
 
     scores = latest(instance, "risk_scores")
     assert scores.metadata["dagster/row_count"].value == len(study.sql("FROM risk_scores"))
-    assert scores.metadata["dagster/partition_row_count"].value == 3 * 60
+    assert scores.metadata["dagster/partition_row_count"].value == 4 * 60
     assert scores.metadata["preview"].records[0].data["patient_id"] == "SYN-T001"
     head = lake.head(Address("risk_scores", "trial", "all"))
     assert scores.tags["dagster/data_version"] == head.data_version

@@ -69,6 +69,7 @@ def test_a_finished_study_has_nothing_to_do(finished_study, status):
         "settings": {},
         "training_data": {},
         "withdrawals": 0,
+        "is_of_earlier_method": False,
         "error": None,
     }
     needs = {analysis["needs"] for analysis in found["left_out"]}

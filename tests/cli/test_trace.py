@@ -118,6 +118,6 @@ def test_a_trace_warns_of_each_risk_group_that_rests_on_too_few_tiles(finished_s
         score["is_uncertain"] = score["model"] == "combined"
         score["nested_is_uncertain"] = score["model"] == "hpc"
     print_patient(trace, [])
-    text = capsys.readouterr().out
+    text = " ".join(capsys.readouterr().out.split())
     assert "for their number of tiles, to be sure of the risk group under combined." in text
     assert "for their number of tiles, to be sure of the nested risk group under hpc." in text

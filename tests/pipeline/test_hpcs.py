@@ -39,6 +39,10 @@ def test_stability_is_the_best_jaccard_index(finished_study):
 
 
 def test_an_hpc_from_one_site_is_owned(study):
+    # The plain graph's HPCs stay as they are when the sites change.
+    study.change(atlas={"balance": "none"})
+    study.keep_only("hpc_compositions", "hpc_ownership")
+    study.run()
     shares = study.frame("FROM final.hpc_compositions WHERE cohort = 'hospital'")
     hpc = int(shares.hpc.max())
     holders = shares.query(f"hpc == {hpc} and n_tiles > 0").patient_id.tolist()

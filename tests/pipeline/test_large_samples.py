@@ -32,10 +32,12 @@ def test_a_large_graph_is_coarsened_unless_leidenalg_is_named(study, monkeypatch
 def test_the_search_on_a_device_gives_the_same_rows(study, monkeypatch):
     """torch's CPU stands in for the GPU."""
     study.keep_only("tile_hpcs", "slide_drift")
-    tables = ("tile_artefacts", "tile_hpcs", "drift_tiles")
+    tables = ("tile_artefacts", "tile_hpcs", "slide_votes", "drift_tiles")
     before = [study.sql(f"FROM {table} ORDER BY ALL") for table in tables]
     devices, top_rows = [], on_device.TopRows
-    monkeypatch.setattr(on_device, "TopRows", lambda m, d: devices.append(d) or top_rows(m, d))
+    monkeypatch.setattr(
+        on_device, "TopRows", lambda m, d, g: devices.append(d) or top_rows(m, d, g)
+    )
     monkeypatch.setattr(searching, "_FEWEST_TILES_FOR_A_GPU", 0)
     for module in (searching, spreading):
         monkeypatch.setattr(module, "gpu_count", lambda _: 1)

@@ -68,7 +68,8 @@ def test_a_tile_has_the_majority_hpc_of_its_neighbours(finished_study, sql):
         "SELECT embedding, hpc FROM embeddings JOIN tile_hpcs USING (cohort, slide_id, tile_id) "
         "WHERE cohort = 'trial' AND fold = '1' AND resolution = 1.0"
     )
-    nearest = cdist([z for z, _ in rows], atlas["z"]).argsort(axis=1, kind="stable")[:, :10]
+    mapped = (np.array([z for z, _ in rows]) - atlas["centre"]) @ atlas["axes"]
+    nearest = cdist(mapped, atlas["z"]).argsort(axis=1, kind="stable")[:, :10]
     votes = [np.bincount(atlas["labels"][row, 1]).argmax() for row in nearest]
     assert votes == [hpc for _, hpc in rows]
 
@@ -76,15 +77,16 @@ def test_a_tile_has_the_majority_hpc_of_its_neighbours(finished_study, sql):
 @pytest.mark.parametrize("fold", ["0", "1", "2", "all"])
 def test_an_atlas_holds_no_tile_of_its_held_out_patients(finished_study, sql, fold):
     lake, _ = finished_study.open()
-    z = load_file(lake.root / lake.head(Address("atlas", fold=fold)).tables["atlas"].model)["z"]
+    atlas = load_file(lake.root / lake.head(Address("atlas", fold=fold)).tables["atlas"].model)
     allowed = sql(
         "SELECT embedding FROM embeddings JOIN slides USING (cohort, slide_id) "
         "JOIN folds USING (patient_id) JOIN tile_artefacts USING (cohort, slide_id, tile_id) "
         "WHERE fold != ? AND NOT is_artefact",
         fold,
     )
-    assert len(z) == min(500, len(allowed))
-    assert set(map(tuple, z.tolist())) <= {tuple(vector) for (vector,) in allowed}
+    mapped = (np.array([vector for (vector,) in allowed]) - atlas["centre"]) @ atlas["axes"]
+    assert len(atlas["z"]) == min(500, len(allowed))
+    assert cdist(atlas["z"], mapped).min(axis=1).max() < 1e-5
 
 
 @pytest.mark.parametrize("fold", ["0", "all"])

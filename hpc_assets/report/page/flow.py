@@ -17,6 +17,7 @@ _SLIDE = ["cohort", "slide_id"]
 _MEASURES = {
     "Tissue area (mm²)": ("slide_areas", "area_mm2"),
     "Tissue tiles": ("slide_areas", "n_tiles"),
+    "Outlined tumour (mm²)": ("outlines", "area_mm2"),
     "Subtype tiles": ("subtype_calls", "n_tiles"),
 }
 _QUANTILES = {"least": 0, "lower_quartile": 0.25, "median": 0.5, "upper_quartile": 0.75, "most": 1}

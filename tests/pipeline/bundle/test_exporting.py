@@ -60,7 +60,15 @@ def test_a_bundle_names_nobody_and_shows_nothing(finished_study, bundle):
             tensors = dict(deserialize(data))
             assert {each["dtype"] for each in tensors.values()} <= {"F32", "F64", "I32", "I64"}
             if name.startswith(("atlas", "artefact")):
-                assert tensors.keys() <= {"z", "labels", "neighbours", "space"}
+                assert tensors.keys() <= {
+                    "z",
+                    "labels",
+                    "neighbours",
+                    "voters",
+                    "space",
+                    "centre",
+                    "axes",
+                }
         elif name.endswith(".parquet"):
             assert not re.search("_id|sha|pack|site|log_hazard", " ".join(_key_like(data))), name
         else:
@@ -68,7 +76,7 @@ def test_a_bundle_names_nobody_and_shows_nothing(finished_study, bundle):
 
 
 def _key_like(data):
-    return set(pl.read_parquet_schema(data)) - {"faulty_share"}
+    return set(pl.read_parquet_schema(data)) - {"faulty_share", "added_share", "shares"}
 
 
 def test_names_and_paths_in_the_models_stay_behind(study, tmp_path):
@@ -89,7 +97,7 @@ def test_names_and_paths_in_the_models_stay_behind(study, tmp_path):
         release,
         "baseline_models",
         BASELINE_TERMS,
-        lambda t: t.with_columns(
+        lambda t: t.filter(pl.col("model") != "combined").with_columns(
             pl.col("covariate").replace("site", "centre"), model=pl.lit("clinical")
         ),
     )

@@ -41,7 +41,7 @@ FAULTS = {
     "not a bundle": field(format="another program's"),
     "cut short": lambda path: path.write_bytes(path.read_bytes()[:-1000]),
     "'encoder.safetensors' cannot be read": flip_a_byte,
-    "has format 2, and this version reads up to 1. Upgrade": field(format_version=2, more=1),
+    "has format 3, and this version reads up to 2. Upgrade": field(format_version=3, more=1),
     "not valid at name": field(name="../r1"),
     "not valid at settings.lake": setting(lake="elsewhere"),
     "not valid at settings.tiling.mpp": setting(tiling={"mpp": 0}),

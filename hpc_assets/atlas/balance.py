@@ -2,8 +2,8 @@
 
 In the plain neighbour graph of real embeddings, a tile's neighbours are of its own hospital, so the
 clusters are hospitals. Two things prevent that. One fixed linear map removes what tells the sites
-apart, and the graph joins a tile only to tiles of other sites. Neither uses an outcome or a label,
-and neither needs the site of a tile that is labelled later.
+and the slides apart, and the graph joins a tile only to tiles of other sites. Neither uses an
+outcome or a label, and neither needs the site of a tile that is labelled later.
 """
 
 from typing import Literal, NamedTuple
@@ -15,12 +15,17 @@ from scipy import sparse
 from hpc_assets.atlas.shortlist import Groups
 from hpc_assets.encoder.projection import Projection
 
+Floats = NDArray[np.float64]
+
 LARGEST_SHARE = 2 / 3
 """A site or a patient with more of the tiles leaves too few others to find their neighbours in."""
 _FEWEST_PATIENTS = 4
 """The mean of a smaller site says more about its patients than about the site."""
 _SITE_WEIGHT = 2
 """The sites' offsets count double, since a few training sites understate a new one's."""
+_PATIENT_WEIGHT = 0.2
+"""A patient's offset holds their slide's stain, but also their tumour, so it counts for little."""
+_FEW_TILES = 8
 _RIDGE = 1e-3
 """As a share of the mean variance. It keeps a direction without any variance from being used."""
 
@@ -45,7 +50,7 @@ def fit_balance(
     if np.bincount(patients).max() / len(z) > LARGEST_SHARE:
         return Balance("none", "One patient gives most of the tiles.")
     named, share = len(np.unique(sites[sites >= 0])), np.bincount(sites + 1).max() / len(z)
-    correction = site_correction(z, patients, sites)
+    correction = fit_correction(z, patients, sites)
     if named > 1 and share <= LARGEST_SHARE:
         reason = f"The tiles come from {named} sites, and the largest gives {share:.0%} of them."
         return Balance("site", reason, sites + 1, correction)
@@ -60,33 +65,51 @@ def fit_balance(
     return Balance("patient", reason, patients, correction)
 
 
-def site_correction(
+def fit_correction(
     z: NDArray[np.float32], patients: NDArray[np.int32], sites: NDArray[np.int32]
-) -> Projection | None:
-    """The linear map that takes from an embedding the best prediction of its site's offset.
-
-    An embedding is tissue plus an offset for its site. With covariances W within the sites and B
-    between them, the best linear estimate of the tissue is W (W + B)^-1 z, the Wiener filter. So a
-    direction is shrunk only as far as sites differ in it more than tissue does. There is no map
-    unless two sites have enough patients.
-    """
-    z, patients, sites = z[sites >= 0], patients[sites >= 0], sites[sites >= 0]
-    _, first, patient = np.unique(patients, return_index=True, return_inverse=True)
+) -> Projection:
+    """The linear map that takes the sites' offsets from an embedding, and then the patients'."""
+    _, first, patient, tiles = np.unique(
+        patients, return_index=True, return_inverse=True, return_counts=True
+    )
     _, site, sizes = np.unique(sites[first], return_inverse=True, return_counts=True)
-    if (sizes >= _FEWEST_PATIENTS).sum() < 2:
-        return None
     # Each patient counts once in their site's mean, however large their slides are.
-    means = _means(_means(z, patient), site)
-    between = np.atleast_2d(np.cov(means[sizes >= _FEWEST_PATIENTS].T))
-    residuals = z - means.astype(np.float32)[site[patient]]
-    within = (residuals.T @ residuals).astype(np.float64) / len(z)
+    patient_means = _means(z, patient)
+    site_means = _means(patient_means, site)
+    is_used = (sizes >= _FEWEST_PATIENTS) & (np.unique(sites) >= 0)
+    axes = np.eye(z.shape[1])
+    if is_used.sum() > 1:
+        within = _covariance_within(z, site_means, site[patient])
+        axes = _wiener_filter(within, _SITE_WEIGHT * np.cov(site_means[is_used].T))
+    # A patient with few tiles says little about their offset.
+    between = np.atleast_2d(np.cov(patient_means.T, aweights=tiles / (tiles + _FEW_TILES)))
+    within = _covariance_within(z, patient_means, patient)
+    axes = axes @ _wiener_filter(axes.T @ within @ axes, _PATIENT_WEIGHT * axes.T @ between @ axes)
+    return Projection(patient_means.mean(axis=0).astype(np.float32), axes.astype(np.float32, "C"))
+
+
+def _wiener_filter(within: Floats, between: Floats) -> Floats:
+    """The best linear estimate of the tissue in an embedding that is tissue plus a group's offset.
+
+    With covariances W within the groups and B between them, it is W (W + B)^-1. So a direction is
+    shrunk only as far as the groups differ in it more than the tissue within a group does.
+    """
+    identity = np.eye(len(within))
     if not within.any():
-        return None
-    within += _RIDGE * within.diagonal().mean() * np.eye(len(within))
-    axes = np.linalg.solve(within + _SITE_WEIGHT * between, within)
-    return Projection(means.mean(axis=0).astype(np.float32), axes.astype(np.float32, "C"))
+        return identity
+    within = within + _RIDGE * within.diagonal().mean() * identity
+    return np.asarray(np.linalg.solve(within + between, within), np.float64)
 
 
-def _means(rows: NDArray[np.floating], group: NDArray[np.intp]) -> NDArray[np.float64]:
+def _covariance_within(z: NDArray[np.float32], means: Floats, group: NDArray[np.intp]) -> Floats:
+    """The tiles' covariance about their groups' means, or zeros if they are too few to give it."""
+    freedom, dimensions = len(z) - len(means), z.shape[1]
+    if freedom < 2 * dimensions:
+        return np.zeros((dimensions, dimensions))
+    residuals = z - means.astype(np.float32)[group]
+    return (residuals.T @ residuals).astype(np.float64) / freedom
+
+
+def _means(rows: NDArray[np.floating], group: NDArray[np.intp]) -> Floats:
     weights = 1 / np.bincount(group)[group]
     return np.asarray(sparse.csr_array((weights, (group, np.arange(len(group))))) @ rows)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.balance import Design, cluster, draw_tiles
-from hpc_assets.atlas.balance import fit_balance, site_correction
+from hpc_assets.atlas.balance import fit_balance, fit_correction
 from hpc_assets.atlas.graph import fuzzy_graph
 
 
@@ -54,7 +54,7 @@ def test_it_says_which_rule_it_used_and_why(sites, rule, reason):
     z = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
     patients = np.arange(6, dtype=np.int32).repeat(10)
     balance = fit_balance(z, patients, np.array(sites, np.int32)[patients])
-    assert (balance.rule, balance.correction) == (rule, None)
+    assert balance.rule == rule
     assert reason in balance.reason
     own, other = fuzzy_graph(z, 5, groups=balance.groups).nonzero()
     assert len(own) >= 4 * 60
@@ -74,11 +74,20 @@ def test_the_map_is_the_regression_of_the_tissue_on_an_embedding_of_twice_the_si
     offsets = (random.normal(size=(80, 3)) * [3, 1, 0])[patients // 100]
     z, doubled = (tissue + offsets).astype(np.float32), tissue + np.sqrt(2) * offsets
     expected = np.linalg.lstsq(doubled - doubled.mean(axis=0), tissue - tissue.mean(axis=0))[0]
-    correction = site_correction(z, patients, patients // 100)
+    correction = fit_correction(z, patients, patients // 100)
     np.testing.assert_allclose(correction.axes, expected, atol=0.04)
     np.testing.assert_array_equal(correction(z)[5:6], correction(z[5:6]))
 
 
-def test_identical_embeddings_need_no_map():
-    patients = np.arange(8, dtype=np.int32)
-    assert site_correction(np.ones((8, 3), np.float32), patients, patients // 4) is None
+def test_without_sites_it_shrinks_a_direction_that_is_the_same_all_over_a_slide():
+    random, patients = np.random.default_rng(0), np.arange(200, dtype=np.int32).repeat(30)
+    z = random.normal(size=(6000, 2)) + (random.normal(size=(200, 2)) * [5, 0.5])[patients]
+    axes = fit_correction(z.astype(np.float32), patients, np.full(6000, -1, np.int32)).axes
+    np.testing.assert_allclose(axes, np.diag(1 / (1 + 0.2 * np.array([25, 0.25]))), atol=0.04)
+
+
+@pytest.mark.parametrize("z", [np.ones((80, 3)), np.random.default_rng(0).normal(size=(80, 50))])
+def test_identical_or_too_few_embeddings_are_left_as_they_are(z):
+    patients = np.arange(80, dtype=np.int32) // 10
+    axes = fit_correction(z.astype(np.float32), patients, patients // 4).axes
+    np.testing.assert_array_equal(axes, np.eye(z.shape[1]))

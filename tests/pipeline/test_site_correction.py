@@ -65,7 +65,7 @@ def agreement(study, tissues):
 
 
 def test_the_hpcs_are_the_tissues_at_the_resolution_that_is_stable(finished):
-    assert finished.sql("SELECT DISTINCT rule, is_mapped FROM atlas_balance") == [("site", True)]
+    assert finished.sql("SELECT DISTINCT rule FROM atlas_balance") == [("site",)]
     assert finished.sql("FROM final.hpc_ownership WHERE is_owned") == []
     stable = dict(finished.sql("SELECT resolution, stable_share FROM resolution_scores"))
     assert stable[6] < 0.5 < stable[0.5]

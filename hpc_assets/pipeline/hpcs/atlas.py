@@ -131,9 +131,6 @@ ATLAS_BALANCE = Table(
         Column(
             "rule", "VARCHAR", "A tile's neighbours are of another `site` or `patient`, or `none`."
         ),
-        Column(
-            "is_mapped", "BOOLEAN", "A linear map takes the sites' offsets from the embeddings."
-        ),
         Column("reason", "VARCHAR", "Why this rule was used."),
     ),
     key=("fold",),
@@ -204,8 +201,7 @@ def _balance(work: Work, tiles: pl.DataFrame, z: NDArray[np.float32]) -> "Balanc
         codes = source_codes(tiles, work.read(TRAINING_SITES))
         balance = fit_balance(z, codes["patient_id"].to_numpy(), codes["site"].to_numpy())
     log.info(f"Balancing the atlas over: {balance.rule}. {balance.reason}")
-    row = {"rule": balance.rule, "is_mapped": bool(balance.correction), "reason": balance.reason}
-    work.write(ATLAS_BALANCE, pl.DataFrame([row]))
+    work.write(ATLAS_BALANCE, pl.DataFrame([{"rule": balance.rule, "reason": balance.reason}]))
     return balance
 
 

@@ -111,7 +111,7 @@ def test_names_and_paths_in_the_models_stay_behind(study, tmp_path):
     text, files, left_out = exported(network="resnet18", weights="/private/start.safetensors")
     sites = [site for (site,) in study.sql("SELECT DISTINCT site FROM training_patients")]
     assert not [word for word in ("rev-7", "a-message", "/private", *sites) if word in text]
-    assert "the clinical baseline, since `centre` names sites" in left_out
+    assert "the clinical models, since `centre` names sites" in left_out
     assert pl.read_parquet(files["risk_thresholds/all.parquet"])["model"].to_list() == ["hpc"]
 
     text, files, left_out = exported(network="local-dir:/private/network")

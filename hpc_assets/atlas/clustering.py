@@ -17,8 +17,9 @@ QUICK_EDGES = 250_000
 _LABEL = "Leiden resolutions"
 
 
-def is_quick(graph: sparse.csr_array) -> bool:
-    return bool(graph.nnz <= 2 * QUICK_EDGES)
+def is_quick(graph: sparse.csr_array, is_balanced: bool = False) -> bool:
+    """Whether leidenalg alone is quick enough. A balanced graph's clusters take it far longer."""
+    return bool(graph.nnz <= 2 * QUICK_EDGES // (5 if is_balanced else 1))
 
 
 def cluster_graph(

@@ -15,6 +15,8 @@ SCORES = ("disruption", "silhouette", "davies_bouldin")
 
 _STABLE_ENOUGH = 0.75
 """The share of a resolution's HPCs that must be found again in the other folds."""
+_LEAST_SILHOUETTE = 0.25
+"""Below this, clusters are conventionally taken to have no substantial structure."""
 _PRESENCE_PERCENT = 1
 _TILES_PER_BLOCK = 8192
 
@@ -91,13 +93,27 @@ def knees(weighted: pl.DataFrame) -> dict[str, float]:
     }
 
 
+def is_continuum(scores: pl.DataFrame) -> bool:
+    """Whether the tiles form no natural clusters, by each resolution's scores.
+
+    No resolution then separates its HPCs well, and none from 1 upwards has stable ones. The scores
+    only favour the coarsest cut, whose few HPCs are stable but say almost nothing of the tissue.
+    """
+    is_stable = pl.col("stable_share").fill_null(1) >= _STABLE_ENOUGH
+    has_clusters = (pl.col("silhouette") >= _LEAST_SILHOUETTE) | (
+        is_stable & (pl.col("resolution") >= 1)
+    )
+    return scores.height > 0 and scores.filter(has_clusters).is_empty()
+
+
 def choose_resolution(knees: Mapping[str, float], scores: pl.DataFrame) -> float | None:
     """Of the resolutions whose HPCs are stable, the one nearest to the middle knee.
 
     `scores` has each `resolution` with its `n_hpcs` and `stable_share`. If none is stable enough,
-    the most stable ones compete. Ties go to the coarser, among knees too.
+    the most stable ones compete. Ties go to the coarser, among knees too. Without knees, or in a
+    continuum, the scores make no choice.
     """
-    if not knees:
+    if not knees or is_continuum(scores):
         return None
     knee, stable = median_low(knees.values()), pl.col("stable_share").fill_null(1)
     # A single HPC is always stable, and describes nothing.

@@ -117,7 +117,9 @@ def test_a_knee_beats_every_coarser_resolution(curve):
     ("found", "expected"), [([3.0, 0.4, 1.5], 1.5), ([2.5, 1.0], 1.0), ([0.7], 0.7), ([], None)]
 )
 def test_the_middle_knee_is_chosen(found, expected):
-    scores = pl.DataFrame({"resolution": RESOLUTIONS, "n_hpcs": 9.0, "stable_share": 1.0})
+    scores = pl.DataFrame(
+        {"resolution": RESOLUTIONS, "n_hpcs": 9.0, "stable_share": 1.0, "silhouette": 0.4}
+    )
     assert choose_resolution(dict(zip(SCORES, found, strict=False)), scores) == expected
 
 
@@ -135,7 +137,23 @@ def test_resolutions_with_stable_hpcs_are_preferred(stable_share, expected):
         {
             "resolution": RESOLUTIONS,
             "n_hpcs": [1.0, 5, 8, 12, 30, 41],
+            "silhouette": 0.4,
             "stable_share": pl.Series(stable_share, dtype=pl.Float64, strict=False),
         }
     )
     assert choose_resolution(dict.fromkeys(SCORES, 2.5), scores) == expected
+
+
+@pytest.mark.parametrize(
+    ("silhouette", "stable_at_1", "expected"), [(0.1, 0.3, None), (0.3, 0.3, 0.4), (0.1, 0.9, 0.4)]
+)
+def test_the_scores_make_no_choice_in_a_continuum(silhouette, stable_at_1, expected):
+    scores = pl.DataFrame(
+        {
+            "resolution": [0.4, 1.0, 1.5],
+            "n_hpcs": [4.0, 12.0, 20.0],
+            "silhouette": silhouette,
+            "stable_share": [1.0, stable_at_1, 0.2],
+        }
+    )
+    assert choose_resolution(dict.fromkeys(SCORES, 0.4), scores) == expected

@@ -101,9 +101,10 @@ def _stable_share(work: Work, resolution: float) -> float | None:
 
 def unsupervised_choice(work: Work) -> float:
     """The resolution to report, for a step that has `CHOICE_TABLES` and `CHOICE_SETTINGS`."""
-    from hpc_assets.atlas.scores import choose_resolution
+    from hpc_assets.atlas.scores import choose_resolution, is_continuum
 
     settings, knees = work.study.atlas, dict(work.read(RESOLUTION_KNEES).rows())
     scores = work.read(RESOLUTION_SCORES)
+    work.facts["is_continuum"] = is_continuum(scores)
     wanted = settings.default_resolution or choose_resolution(knees, scores) or _PAPERS_RESOLUTION
     return min(settings.resolutions, key=lambda resolution: abs(resolution - wanted))

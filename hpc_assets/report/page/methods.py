@@ -27,6 +27,7 @@ class ValuesUsed:
     neighbours: int | None
     voters: int | None
     is_coarsened: bool
+    is_continuum: bool
     chosen: Row | None
     has_model: bool
     baseline_covariates: list[str]
@@ -55,6 +56,7 @@ def values_used(results: Results) -> ValuesUsed:
         sampled_tiles=fact(results, "atlas", "sampled_tiles"),
         neighbours=fact(results, "atlas", "neighbours"),
         is_coarsened=bool(fact(results, "atlas", "is_coarsened")),
+        is_continuum=bool(fact(results, "model_selection", "is_continuum")),
         chosen=chosen,
         has_model=bool(chosen and chosen["alpha"] is not None),
         baseline_covariates=sorted(set(terms.filter(model="clinical")["covariate"])),

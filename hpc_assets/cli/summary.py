@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from hpc_assets.cli.query import print_query
+from hpc_assets.cli.query import print_query, ready_queries
 from hpc_assets.errors import Problem
 from hpc_assets.lake.catalog import published
 from hpc_assets.lake.commit import Address, Commit
@@ -43,7 +43,9 @@ def print_run(lake: Lake, graph: Graph, steps: Sequence[Step], computed: Sequenc
         print("`nested`, `later` and `external` test a model. `selection` is optimistic.")
     if SUBTYPE_EVALUATION.name in filled:
         print("\nSubtype calls against the labels:")
-        print_query(lake, graph, "subtype_auc", "table")
+        # `accuracy` repeats `balanced_accuracy` under its released name.
+        query = f"SELECT * EXCLUDE (accuracy) FROM (\n{ready_queries()['subtype_auc'].text}\n)"
+        print_query(lake, graph, query, "table")
         print("An AUC ranks the scores. The balanced accuracy and the recall judge the calls.")
     _print_release(lake, graph, is_fitted=any(graph.steps[a.asset].models for a in computed))
     print(f"\nThe results are in {lake.catalog}")

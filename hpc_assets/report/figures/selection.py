@@ -32,7 +32,8 @@ _SCORES_CAPTION = (
 )
 _SURVIVAL_CAPTION = (
     " Beside them is the cross-validated C-index of each resolution at its highest, and of "
-    "each penalty. The same folds chose the model, so these values are optimistic."
+    "each penalty. The same folds chose the model, so these values are optimistic. A penalty that "
+    "was chosen by likelihood need not have the highest C-index."
 )
 
 

@@ -101,13 +101,15 @@ def test_without_outcomes_the_scores_choose_a_resolution_and_the_study_gets_its_
     knees = sorted(
         resolution for (resolution,) in study.sql("SELECT resolution FROM resolution_knees")
     )
+    stable = dict(study.sql("SELECT resolution, least(stable_share, 0.75) FROM resolution_scores"))
+    chosen = max(stable, key=lambda resolution: (stable[resolution], resolution == knees[1]))
     assert study.sql(
         "SELECT count(DISTINCT patient_id), max(resolution) FROM final.hpc_compositions"
-    ) == [(48, knees[1])]
+    ) == [(48, chosen)]
     assert "clinical table" in study.problems("has_enough_events")["hospital"]
     assert "clinical table" in (study.folder / "lake/report/index.html").read_text()
 
-    other = 0.4 if knees[1] == 1 else 1.0
+    other = 0.4 if chosen == 1 else 1.0
     study.change(atlas={"default_resolution": other})
     study = StudyFolder(study.folder, has_report=False)
     study.run()

@@ -43,12 +43,6 @@ EVENT = Column("event", "BOOLEAN", "True if the event happened, false if censore
 N_PATIENTS = Column("n_patients", "INTEGER", "Number of patients.")
 N_EVENTS = Column("n_events", "INTEGER", "Their events.")
 HELD_OUT_FOLD = Column("held_out_fold", "VARCHAR", "The fold whose patients were scored.")
-KIND = Column(
-    "kind",
-    "VARCHAR",
-    "`nested`: each patient is scored by a model chosen and fitted without their fold. "
-    "`external`: by the final model, which saw no one of this cohort.",
-)
 LOW = Column("low", "DOUBLE", "Start of the 95% interval.", True)
 HIGH = Column("high", "DOUBLE", "Its end.", True)
 PACK = Column("pack", "VARCHAR", "Content key of the slide's stored tile pixels.")

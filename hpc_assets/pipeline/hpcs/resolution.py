@@ -52,8 +52,6 @@ RESOLUTION_KNEES = Table(
     (Column("score", "VARCHAR", "`disruption`, `silhouette` or `davies_bouldin`."), c.RESOLUTION),
     key=("score",),
 )
-CHOICE_TABLES = (RESOLUTION_SCORES, RESOLUTION_KNEES)
-CHOICE_SETTINGS = ("atlas.resolutions", "atlas.default_resolution")
 
 
 @Step(
@@ -100,7 +98,7 @@ def _stable_share(work: Work, resolution: float) -> float | None:
 
 
 def unsupervised_choice(work: Work) -> float:
-    """The resolution to report, for a step that has `CHOICE_TABLES` and `CHOICE_SETTINGS`."""
+    """The resolution to report, from the settings and the resolution scores, without outcomes."""
     from hpc_assets.atlas.scores import choose_resolution, is_continuum
 
     settings, knees = work.study.atlas, dict(work.read(RESOLUTION_KNEES).rows())

@@ -11,7 +11,11 @@ from hpc_assets.lake.schema import Column, Table
 from hpc_assets.lake.step import Step, Work
 from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.hpcs.compositions import TRAINING_COMPOSITIONS, clr_of
-from hpc_assets.pipeline.hpcs.resolution import CHOICE_SETTINGS, CHOICE_TABLES, unsupervised_choice
+from hpc_assets.pipeline.hpcs.resolution import (
+    RESOLUTION_KNEES,
+    RESOLUTION_SCORES,
+    unsupervised_choice,
+)
 from hpc_assets.pipeline.inputs.folds import FOLDS
 from hpc_assets.pipeline.inputs.training_set import TRAINING_OUTCOMES, follow_up
 from hpc_assets.progress import progress
@@ -96,8 +100,13 @@ COX_PATIENTS = Table(
     group="fit",
     writes=(MODEL_SELECTION, CHOSEN_MODEL, CHOSEN_RESOLUTION),
     models=(CHOSEN_MODEL,),
-    reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS, *CHOICE_TABLES),
-    settings=("survival.endpoint", *ALPHA_SETTINGS, *CHOICE_SETTINGS),
+    reads=(TRAINING_COMPOSITIONS, TRAINING_OUTCOMES, FOLDS, RESOLUTION_SCORES, RESOLUTION_KNEES),
+    settings=(
+        "survival.endpoint",
+        *ALPHA_SETTINGS,
+        "atlas.resolutions",
+        "atlas.default_resolution",
+    ),
     checks={
         "has_enough_events": f"A model could be chosen, on at least {FEW_EVENTS} events.",
         "resolution_is_confirmed": "No other resolution has a clearly higher C-index.",

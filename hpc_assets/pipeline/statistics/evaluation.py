@@ -14,6 +14,7 @@ from hpc_assets.pipeline import columns as c
 from hpc_assets.pipeline.inputs.intake import COHORTS, OUTCOMES
 from hpc_assets.pipeline.models.cox import CHOSEN_MODEL
 from hpc_assets.pipeline.models.further_models import ARM_MODELS, BASELINE_MODELS
+from hpc_assets.pipeline.models.model_data import BASELINES
 from hpc_assets.pipeline.statistics.validation import (
     GROUP,
     GROUP_KEY,
@@ -35,7 +36,6 @@ from hpc_assets.survival.shared_training import widened
 
 _CHECK = "cohorts_can_be_evaluated"
 _SITE_CHECK = "image_beats_site"
-_BASELINES = ("clinical", "site")
 _Row = dict[str, Any]
 
 EVALUATION = Table(
@@ -133,10 +133,10 @@ def evaluation(work: Work) -> None:
     rows, differences = list(_selection_scores(work)), []
     for _, group in sorted(groups.items()):
         rows.append(_c_indices(work, group))
-        if group.model in _BASELINES:
+        if group.model in BASELINES:
             continue
         # A model fitted within a cohort would have an unfair start on a baseline fitted elsewhere.
-        clinical, site = (groups.get((group.cohort, name, group.kind)) for name in _BASELINES)
+        clinical, site = (groups.get((group.cohort, name, group.kind)) for name in BASELINES)
         over_site = (
             _difference(work, group, site) if site else _over_cross_validated_site(work, group)
         )

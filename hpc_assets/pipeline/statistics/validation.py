@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -18,9 +18,10 @@ from hpc_assets.pipeline.models.risk import RISK_SCORES
 from hpc_assets.survival.inference import LEAST_EVENTS
 from hpc_assets.survival.shared_training import widened
 
-KIND = replace(
-    c.KIND,
-    description="`nested`: each patient is scored by a model chosen and fitted without their fold. "
+KIND = Column(
+    "kind",
+    "VARCHAR",
+    "`nested`: each patient is scored by a model chosen and fitted without their fold. "
     "`external`: by the final model, which saw no one of this cohort. `later`: discovery patients "
     "who arrived after the training set was pinned, by the final model.",
 )
